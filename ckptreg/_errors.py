@@ -1,0 +1,111 @@
+"""What ckptreg raises and warns of, and how outside text gets into a message."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import re
+import warnings
+from collections.abc import Iterable
+
+logger = logging.getLogger("ckptreg")
+logger.addHandler(logging.NullHandler())
+
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[\w/])\?[\w.%-]+=[^\s'\"]*")
+
+
+class CheckpointError(Exception):
+    """Base of every error that ckptreg raises."""
+
+    def __str__(self) -> str:
+        return _cleaned(super().__str__())
+
+
+class ConfigError(CheckpointError, ValueError):
+    """An argument, an option or a name is wrong."""
+
+
+class PluginError(CheckpointError):
+    """A plugin is malformed, or failed in one of its hooks."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """A file is damaged, or is not a checkpoint."""
+
+
+class MismatchError(CheckpointError):
+    """A file does not fit the objects it was to be loaded into. They are unchanged."""
+
+
+class StorageError(CheckpointError, OSError):
+    """A disk or a server refused. ``errno`` is that of the cause, where it had one."""
+
+    @staticmethod
+    def of(what: str, cause: Exception, way_out: str = "") -> StorageError:
+        kind = NotFoundError if isinstance(cause, FileNotFoundError) else StorageError
+        error = kind(f"{what}: {getattr(cause, 'strerror', None) or cause}. {way_out}".strip())
+        error.errno = getattr(cause, "errno", None)
+        return error
+
+
+class NotFoundError(StorageError, FileNotFoundError):
+    """A checkpoint that was asked for does not exist."""
+
+
+class DirectoryBusyError(CheckpointError):
+    """Another writer has the run directory."""
+
+
+class Preempted(SystemExit):
+    """A signal asked the job to stop, and ``step`` is safely saved. Uncaught, it exits with 0."""
+
+    def __init__(self, step: int, signal: int) -> None:
+        super().__init__(0)
+        self.step, self.signal = step, signal
+
+
+class CheckpointWarning(UserWarning):
+    """The run goes on, but not quite as the caller may assume."""
+
+
+def warn(message: str) -> None:
+    """Warn the caller, and put the same words in the log."""
+    message = _cleaned(message)
+    logger.warning("%s", message)
+    warnings.warn(message, CheckpointWarning, stacklevel=2)
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that a terminal shows them and does not obey them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def without_secrets(text: object) -> str:
+    """Cut the passwords and query strings out of any URLs."""
+    text = str(text)
+    return _URL_SECRETS.sub("", text) if "://" in text else text
+
+
+def listing(names: Iterable[object], limit: int = 6) -> str:
+    """The first few names, quoted, and a count of the rest."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + rest or "nothing"
+
+
+def near(name: str, choices: Iterable[str]) -> list[str]:
+    """The choices that ``name`` could be a slip for."""
+    folded = {choice.casefold(): choice for choice in choices}
+    return [folded[match] for match in difflib.get_close_matches(name.casefold(), folded)]
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the near choices, or failing that all of them."""
+    choices = sorted(choices)
+    if close := near(name, choices):
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    return f"The choices are: {listing(choices, limit=20)}."
+
+
+def _cleaned(message: str) -> str:
+    return "\n".join(map(printable, without_secrets(message).split("\n")))

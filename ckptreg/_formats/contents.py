@@ -1,0 +1,88 @@
+"""A parsed file, and the one way in which a failure to read it is told."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from ckptreg._errors import CheckpointError, CorruptCheckpointError, StorageError
+from ckptreg._formats.blob import Blob, Record
+from ckptreg._formats.limits import LimitError, MalformedError
+from ckptreg._formats.stored import StoredTensor, leaves
+
+# What Python and torch raise when a file's values are not of the kind that the format says.
+_NONSENSE: tuple[type[Exception], ...] = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    struct.error,
+    zlib_ng.error,
+)
+
+
+@dataclass
+class Contents:
+    """An open file as plain data, with a ``StoredTensor`` for each tensor. Close it after use."""
+
+    blob: Blob
+    format: str
+    data: Any
+    checksummed: bool = False
+    records: Sequence[Record] = ()
+    others: dict[str, Blob] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.blob.name
+
+    def verify(self) -> None:
+        """Read every byte against its checksum, if it has one, and keep none."""
+        tensors = [leaf for leaf in leaves(self.data) if isinstance(leaf, StoredTensor)]
+        with reading(self.name):
+            tensors += [part.open() for t in tensors if t.kind == "sharded" for part in t.parts]
+            records = [*self.records, *(s.record for t in tensors for s in t.storages())]
+            for record in dict.fromkeys(records):
+                for _ in record.chunks():
+                    pass
+
+    def close(self) -> None:
+        for blob in [self.blob, *self.others.values()]:
+            blob.close()
+
+    def __enter__(self) -> Contents:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Let nothing out of a read but a ``CheckpointError`` that names the file."""
+    way_out = "Copy or download it again, or use an earlier checkpoint."
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except LimitError as error:
+        raise CorruptCheckpointError(
+            f"{name} is refused, being past the reader's limits: {error}. No real checkpoint "
+            "comes near them; do not trust this file."
+        ) from error
+    except MalformedError as error:
+        raise CorruptCheckpointError(f"{name} cannot be read: {error}. {way_out}") from error
+    except OSError as error:  # No sign of damage: the same file may read well in a minute.
+        raise StorageError.of(f"Could not read {name}", error) from error
+    except _NONSENSE as error:
+        detail = f"{type(error).__name__}: {str(error)[:120]}"
+        raise CorruptCheckpointError(
+            f"{name} cannot be read: it is damaged, or is not a checkpoint ({detail}). {way_out}"
+        ) from error

@@ -1,0 +1,144 @@
+"""From plain data and tensors to the bytes of a file that ``torch.load`` opens."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import pickle
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ckptreg import _torch_private
+from ckptreg._formats import zip_frames
+from ckptreg._formats.blob import Record
+from ckptreg._formats.contents import reading
+from ckptreg._formats.stored import ITEM_SIZES, TYPE_NAMES, Inert, StoredTensor, TorchValue
+from ckptreg._formats.tensors import TensorReader, memory_of
+
+_PIECE = 2**19  # Small enough to stay in the processor's cache between checksum and copy.
+_STAGED = 2**23  # How much of a tensor is brought to the CPU, or made contiguous, at a time.
+
+
+class EmptyBytes:
+    """Stands for ``b""``, which pickle would spell in a way that ``weights_only`` refuses."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return codecs.encode, ("", "latin1")
+
+
+@dataclass(slots=True)
+class _Data:
+    """One record of the file: a tensor's elements in memory order, or another file's record."""
+
+    key: str
+    source: torch.Tensor | Record
+    size: int
+    kind: Any
+    count: int
+
+
+class Encoded:
+    """A file's content, ready to be streamed. Tensors are read only as it is iterated."""
+
+    def __init__(self, data: Any) -> None:
+        stream = io.BytesIO()
+        pickler = _Pickler(stream)
+        pickler.dump(data)
+        self._pickle, self._data = stream.getvalue(), list(pickler.data.values())
+        self.size_hint = len(self._pickle) + sum(d.size + 256 for d in self._data) + 1024
+
+    def __iter__(self) -> Iterator[Any]:
+        small = {"data.pkl": self._pickle, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
+        records = [(name, len(data), iter([data])) for name, data in small.items()]
+        records += [(f"data/{data.key}", data.size, _pieces(data.source)) for data in self._data]
+        return zip_frames.archive(records)
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A contiguous view of all of a tensor's elements, if they lie without gaps or repeats."""
+    if tensor.is_contiguous():
+        return tensor
+    permuted = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return permuted if permuted.is_contiguous() else None
+
+
+def _pieces(source: torch.Tensor | Record) -> Iterator[Any]:
+    if isinstance(source, Record):
+        with reading(source.blob.name):
+            yield from source.chunks()
+        return
+    size = source.numel() * source.element_size()
+    if source.is_contiguous() and source.device.type == "cpu":
+        memory = memory_of(source, size)
+        for start in range(0, size, _PIECE):
+            yield memory[start : start + _PIECE]
+    elif size <= _STAGED:
+        yield from _pieces(source.contiguous().cpu())
+    elif len(source) == 1:
+        yield from _pieces(source[0])
+    else:
+        for part in source.split(max(len(source) * _STAGED // size, 1)):
+            yield from _pieces(part)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, protocol=2)  # The only one that `weights_only` takes.
+        self.data: dict[Any, _Data] = {}
+        self._no_hooks: OrderedDict[Any, Any] = OrderedDict()
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is torch.storage.TypedStorage:  # From torch's own pickling, below.
+            whole = torch.empty(0, dtype=torch.uint8).set_(_torch_private.untyped(value).cpu())
+            value = self._record(id(whole), whole, len(whole), value.dtype)
+        if type(value) is _Data:
+            return ("storage", value.kind, value.key, "cpu", value.count)
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Inert:
+            return OrderedDict, (), None, None, iter(value.items())
+        if type(value) in (StoredTensor, TorchValue):
+            storage = getattr(value, "storage", None)
+            if storage and value.kind == "dense" and not value.flags and not storage.big_endian:
+                record, dtype = storage.record, getattr(torch, value.dtype)
+                data = self._record((record, dtype), record, record.size, dtype)
+                return self._view(data, dtype, value.offset, value.shape, value.stride)
+            value = TensorReader("a stored tensor").load(value)
+            if not isinstance(value, torch.Tensor):
+                return value.__reduce_ex__(2)
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        if value.layout != torch.strided or value.is_quantized or value.is_meta:
+            return value.detach().__reduce_ex__(2)
+        ordered = in_memory_order(value)
+        size = value.numel() * value.element_size()
+        if ordered is None:  # Only its own elements are written, not all of what it is a view of.
+            data = self._record(id(value), value, size, value.dtype)
+            stride = torch.empty(value.shape, device="meta").stride()
+        else:  # Tied weights are written once, and stay tied.
+            place = (value.device, value.data_ptr(), size, value.dtype)
+            data, stride = self._record(place, ordered, size, value.dtype), value.stride()
+        return self._view(data, value.dtype, 0, tuple(value.shape), stride)
+
+    def _record(
+        self, place: Any, source: torch.Tensor | Record, size: int, dtype: torch.dtype
+    ) -> _Data:
+        if place not in self.data:
+            name = str(dtype).removeprefix("torch.")
+            kind, count = torch.UntypedStorage, size
+            if name in TYPE_NAMES:
+                kind, count = getattr(torch, f"{TYPE_NAMES[name]}Storage"), size // ITEM_SIZES[name]
+            self.data[place] = _Data(str(len(self.data)), source, size, kind, count)
+        return self.data[place]
+
+    def _view(self, data: _Data, dtype: torch.dtype, *geometry: Any) -> tuple[Any, ...]:
+        arguments = (data, *geometry, False, self._no_hooks)
+        if data.kind is torch.UntypedStorage:
+            return _torch_private.rebuild_tensor_v3(), (*arguments, dtype)
+        return _torch_private.rebuild_tensor_v2(), arguments

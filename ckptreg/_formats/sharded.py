@@ -1,0 +1,91 @@
+"""A sharded checkpoint: a ``torch.distributed.checkpoint`` folder, and a manifest.
+
+The manifest is an ordinary checkpoint in which each sharded tensor is a table of where its shards
+are. So the pickled ``.metadata`` beside it, which is there for torch, is never loaded.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ckptreg._errors import NotFoundError
+from ckptreg._formats import torch_zip
+from ckptreg._formats.blob import Blob, Window
+from ckptreg._formats.contents import Contents, reading
+from ckptreg._formats.limits import MalformedError, max_inflated
+from ckptreg._formats.stored import StoredTensor, map_leaves
+
+MANIFEST = "manifest.pth"
+TABLE = "__shards__"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A block of a tensor, stored as a little ``.pth`` inside one rank's part."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    part: Callable[[], Blob]
+    offset: int
+    size: int
+
+    def open(self) -> StoredTensor:
+        tensor = torch_zip.parse(Window(self.part(), self.offset, self.size)).data
+        if (tensor.kind, tensor.dtype, tensor.shape) != ("dense", self.dtype, self.shape):
+            raise MalformedError("one of its shards is not the one that its manifest lists")
+        result: StoredTensor = tensor
+        return result
+
+
+def table(dtype: str, shape: tuple[int, ...], shards: list[tuple[Any, ...]]) -> dict[str, Any]:
+    """A manifest's entry for a tensor. Each shard is (start, shape, part, offset, size)."""
+    return {TABLE: shards, "dtype": dtype, "shape": shape}
+
+
+def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) -> Contents:
+    """The whole checkpoint that a manifest describes. Its parts are opened as they are needed."""
+
+    def part(file: str) -> Blob:
+        if file not in manifest.others:
+            if not file.endswith(".distcp") or "/" in file or "\\" in file:
+                raise MalformedError(f"its manifest lists {file!r}, which is not a part")
+            try:
+                manifest.others[file] = open_part(file)
+            except NotFoundError as error:
+                raise MalformedError(f"its part {file} is missing") from error
+        return manifest.others[file]
+
+    def tensor(entry: Any) -> Any:
+        if not _is_table(entry):
+            return entry
+        whole = StoredTensor(entry["dtype"], tuple(entry["shape"]), kind="sharded")
+        whole.parts = tuple(
+            Shard(tuple(start), tuple(shape), whole.dtype, partial(part, file), offset, size)
+            for start, shape, file, offset, size in entry[TABLE]
+        )
+        if sum(math.prod(shard.shape) for shard in whole.parts) != whole.numel:
+            raise MalformedError("the shards of one of its tensors do not add up to it")
+        if whole.nbytes > sum(shard.size for shard in whole.parts):
+            raise MalformedError("one of its tensors is larger than its shards")
+        if whole.nbytes > max_inflated(0):  # Before that much is allocated on the manifest's word.
+            for shard in whole.parts:
+                shard.part().check(shard.offset, shard.size)
+        return whole
+
+    manifest.blob.name, manifest.format = name, "sharded"
+    try:
+        with reading(name):
+            manifest.data = map_leaves(manifest.data, tensor, is_leaf=_is_table)
+    except BaseException:
+        manifest.close()
+        raise
+    return manifest
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, dict) and TABLE in value

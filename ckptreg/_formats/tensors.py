@@ -1,0 +1,188 @@
+"""From stored tensors to real ones, in memory of their own."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from operator import add, sub
+from typing import Any
+
+import torch
+
+from ckptreg._errors import CheckpointError
+from ckptreg._formats.blob import Record
+from ckptreg._formats.contents import reading
+from ckptreg._formats.stored import (
+    ITEM_SIZES,
+    Storage,
+    StoredTensor,
+    TorchValue,
+    leaves,
+    map_leaves,
+)
+
+_HUGE_PAGE = 2**21
+_WORTH_A_THREAD = 2**18
+_LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
+
+
+def memory_of(tensor: torch.Tensor, size: int) -> memoryview:
+    """The first bytes of a CPU tensor, in place and without numpy. Keep the tensor alive."""
+    if not size:
+        return memoryview(bytearray())
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
+
+
+def allocate(size: int) -> torch.Tensor:
+    """Bytes to fill. Faulting in small pages would take longer than the read itself."""
+    buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+    if _LIBC and size >= _HUGE_PAGE:
+        skip = -buffer.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(buffer.data_ptr() + skip)
+        _LIBC.madvise(start, ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)  # Only a hint.
+    return buffer
+
+
+class TensorReader:
+    """Reads and verifies one file's tensors, each byte once. Shared storage stays shared."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._buffers: dict[Record, torch.Tensor] = {}
+        self._typed: dict[tuple[Record, str], torch.Tensor] = {}
+
+    def load(self, data: Any) -> Any:
+        """A copy of nested data, with real tensors in place of stored ones."""
+        with reading(self._name):
+            self._fetch(storage for leaf in leaves(data) for storage in _storages(leaf))
+            return map_leaves(data, self._build)
+
+    def region(self, value: Any, start: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
+        """A block of a tensor. Whatever else had to be read for it is not kept."""
+        if not (isinstance(value, StoredTensor) and value.kind == "sharded"):
+            whole: torch.Tensor = TensorReader(self._name).load(value)
+            return whole[_block(start, shape)].clone(memory_format=torch.contiguous_format)
+        result = torch.empty(tuple(shape), dtype=self._dtype(value.dtype), device="cpu")
+        for shard in value.parts:
+            first = list(map(max, start, shard.start))
+            ends = map(min, map(add, start, shape), map(add, shard.start, shard.shape))
+            size = list(map(sub, ends, first))
+            if all(length > 0 for length in size):
+                with reading(self._name):
+                    piece: torch.Tensor = TensorReader(self._name).load(shard.open())
+                if piece.shape == result.shape and size == list(shape):
+                    return piece
+                inside = _block(list(map(sub, first, shard.start)), size)
+                result[_block(list(map(sub, first, start)), size)] = piece[inside]
+        return result
+
+    def _fetch(self, storages: Iterable[Storage]) -> None:
+        wanted = {s.record: s for s in storages if s.record not in self._buffers}
+        ordered = sorted(wanted.values(), key=lambda storage: storage.record.offset)
+        large = [storage for storage in ordered if storage.record.size >= _WORTH_A_THREAD]
+        for storage in ordered:
+            if storage.record.size < _WORTH_A_THREAD:
+                self._fill(storage)
+        if large:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+                list(pool.map(self._fill, large))
+
+    def _fill(self, storage: Storage) -> None:
+        record = storage.record
+        buffer = allocate(record.size)
+        record.fill(memory_of(buffer, record.size))
+        if storage.big_endian != (sys.byteorder == "big"):
+            width = ITEM_SIZES[storage.dtype] // (2 if "complex" in storage.dtype else 1)
+            buffer = buffer.view(-1, width).flip(1).view(-1)
+        self._buffers[record] = buffer
+
+    def _build(self, value: Any) -> Any:
+        if isinstance(value, StoredTensor):
+            return self._tensor(value)
+        if isinstance(value, Storage):
+            return self._elements(value, value.dtype)[value.offset :]
+        if isinstance(value, TorchValue):
+            if value.kind == "size":
+                return torch.Size(value.value)
+            if value.kind == "device":
+                return torch.device(value.value) if _is_device(value.value) else value.value
+            return self._dtype(value.value) if value.kind == "dtype" else value.value
+        return value
+
+    def _tensor(self, stored: StoredTensor) -> torch.Tensor:
+        if stored.kind == "meta":
+            return torch.empty(stored.shape, dtype=self._dtype(stored.dtype), device="meta")
+        if stored.kind == "quantized":
+            return self._quantized(stored)
+        if stored.kind == "sharded":
+            return self.region(stored, [0] * len(stored.shape), stored.shape)
+        if stored.storage is None:
+            return self._sparse(stored)
+        elements = self._elements(stored.storage, stored.dtype)
+        tensor = elements.as_strided(stored.shape, stored.stride, stored.offset)
+        tensor = tensor.conj().resolve_conj() if "conj" in stored.flags else tensor
+        return tensor.neg() if "neg" in stored.flags else tensor
+
+    def _elements(self, storage: Storage, dtype: str) -> torch.Tensor:
+        if (storage.record, dtype) not in self._typed:
+            buffer = self._buffers[storage.record]
+            if spare := storage.record.size % ITEM_SIZES[dtype]:
+                buffer = buffer[:-spare]
+            # Viewing bytes as a quantized dtype would make a tensor that crashes torch.
+            kind = self._dtype(dtype) if not dtype.startswith("q") else torch.uint8
+            self._typed[storage.record, dtype] = (
+                buffer.view(kind) if len(buffer) else buffer.new_empty(0, dtype=kind)
+            )
+        return self._typed[storage.record, dtype]
+
+    def _sparse(self, stored: StoredTensor) -> torch.Tensor:
+        *parts, coalesced = map(self._build, stored.parts)
+        if stored.kind == "sparse_coo":
+            indices, values = parts
+            tensor = torch.sparse_coo_tensor(indices, values, stored.shape, check_invariants=True)
+            return tensor.coalesce() if coalesced else tensor
+        layout = getattr(torch, stored.kind)
+        return torch.sparse_compressed_tensor(
+            parts[0], parts[1], parts[2], stored.shape, layout=layout, check_invariants=True
+        )
+
+    def _quantized(self, stored: StoredTensor) -> torch.Tensor:
+        assert stored.storage is not None
+        scheme, scale, zero, *axis = map(self._build, stored.parts)
+        zeros = torch.zeros(stored.shape, device="cpu")
+        dtype = self._dtype(stored.dtype)
+        if scheme == "torch.per_tensor_affine":
+            tensor = torch.quantize_per_tensor(zeros, scale, zero, dtype)
+        else:
+            scale, zero = torch.as_tensor(scale), torch.as_tensor(zero)
+            tensor = torch.quantize_per_channel(zeros, scale, zero, axis[0], dtype)
+        data = self._buffers[stored.storage.record].untyped_storage()
+        return tensor.set_(data, stored.offset, stored.shape, stored.stride)
+
+    def _dtype(self, name: str) -> torch.dtype:
+        dtype = getattr(torch, name, None)
+        if not isinstance(dtype, torch.dtype):
+            raise CheckpointError(
+                f"{self._name} holds {name} values, which torch {torch.__version__} lacks. "
+                "Read it with a newer torch."
+            )
+        return dtype
+
+
+def _block(start: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+
+
+def _storages(leaf: Any) -> Iterable[Storage]:
+    if isinstance(leaf, StoredTensor):
+        return leaf.storages()
+    return [leaf] if isinstance(leaf, Storage) else ()
+
+
+def _is_device(name: str) -> bool:
+    """Vendors' devices, such as ``npu``, exist only once their package is imported."""
+    return name.partition(":")[0] in ("cpu", "cuda", "meta", "mps", "xpu", "xla", "hpu")

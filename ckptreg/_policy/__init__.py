@@ -1,0 +1,1 @@
+"""Decisions: what plugins see and what they may say. Nothing here does I/O."""

@@ -1,0 +1,132 @@
+"""What a load did, as data and as a table."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ckptreg._errors import printable
+
+Action = Literal[
+    "loaded",
+    "renamed",
+    "copied",
+    "transformed",
+    "created",
+    "tied",
+    "upgraded",
+    "kept",
+    "dropped",
+    "missing",
+    "unexpected",
+    "mismatched",
+]
+FILLED: frozenset[Action] = frozenset(
+    ["loaded", "renamed", "copied", "transformed", "created", "tied", "upgraded"]
+)
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_ROWS_PER_ACTION = 8
+
+
+@dataclass(frozen=True)
+class KeyReport:
+    """What became of one key. ``source`` is its name in the file, less any wrapper segments."""
+
+    key: str
+    source: str | None
+    action: Action
+    plugin: str | None = None
+    reason: str | None = None
+    module: str = "model"
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What a load did. Print it for a short table; ``report[key]`` is one key's record.
+
+    Attributes:
+        source: The file, or None after a fresh start.
+        entries: A record for each key of the modules and of the file.
+        filled: How many of the modules' elements were filled.
+        total: How many they have.
+        skipped: The parts of the state that were left alone, each with the reason.
+    """
+
+    source: str | None = None
+    entries: tuple[KeyReport, ...] = ()
+    filled: int = 0
+    total: int = 0
+    skipped: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def coverage(self) -> float:
+        """The share of the modules' elements that were filled."""
+        return self.filled / self.total if self.total else float(self.source is not None)
+
+    @property
+    def missing(self) -> list[str]:
+        """The keys that the file did not fill, and that no plugin accounted for."""
+        return [_label(e) for e in self.entries if e.action in ("missing", "mismatched")]
+
+    @property
+    def unexpected(self) -> list[str]:
+        """The file's keys that have no place in the module, and that no plugin dropped."""
+        return [_label(e) for e in self.entries if e.action == "unexpected"]
+
+    def __getitem__(self, key: str) -> KeyReport:
+        """One key's record. Keys of a module other than ``model`` are ``"name:key"``."""
+        for entry in self.entries:
+            if _label(entry) == key:
+                return entry
+        raise KeyError(key)
+
+    def __add__(self, other: LoadReport) -> LoadReport:
+        sources = dict.fromkeys(filter(None, [self.source, other.source]))
+        return LoadReport(
+            ", ".join(sources) or None,
+            self.entries + other.entries,
+            self.filled + other.filled,
+            self.total + other.total,
+            {**self.skipped, **other.skipped},
+        )
+
+    def __str__(self) -> str:
+        if self.source is None:
+            return "Nothing was loaded."
+        count = sum(entry.action in FILLED for entry in self.entries)
+        # Rounded down, so that 100% means all.
+        share = f", {self.filled * 1000 // self.total / 10:g}% of the model" if self.total else ""
+        rows = [*_rows(self.entries), *(("skipped", *item) for item in self.skipped.items())]
+        width = max((len(printable(keys)) for _, keys, _ in rows), default=0)
+        lines = [f"{printable(self.source)}: {count} tensors{share}"]
+        lines += [f"  {a:<11}  {printable(k):<{width}}  {printable(n)}" for a, k, n in rows]
+        return "\n".join(line.rstrip() for line in lines)
+
+
+def _label(entry: KeyReport) -> str:
+    return entry.key if entry.module == "model" else f"{entry.module}:{entry.key}"
+
+
+def _rows(entries: Sequence[KeyReport]) -> list[tuple[str, str, str]]:
+    """A row for each group of keys that differ only in layer numbers, bar the plainly loaded."""
+    groups: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for entry in entries:
+        if entry.action != "loaded":
+            moved = entry.action in FILLED and entry.source not in (None, entry.key)
+            origin = f"from {_NUMBER.sub('*', entry.source or '')}" if moved else None
+            note = " ".join(
+                filter(None, [origin, entry.reason, entry.plugin and f"({entry.plugin})"])
+            )
+            groups[entry.action][_NUMBER.sub("*", _label(entry)), note].append(_label(entry))
+    rows = []
+    for action, group in groups.items():
+        items = list(group.items())
+        for (pattern, note), keys in items[:_ROWS_PER_ACTION]:
+            rows.append((action, f"{pattern} x{len(keys)}" if keys[1:] else keys[0], note))
+        if rest := sum(len(keys) for _, keys in items[_ROWS_PER_ACTION:]):
+            rows.append((action, f"... and {rest} more", ""))
+    return rows

@@ -1,0 +1,92 @@
+"""Scores on their way in from the caller, and in and out of a payload."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from ckptreg._errors import ConfigError, listing, near, suggestion, warn
+from ckptreg._policy.history import History, Track
+
+Entry = str | tuple[str, ...]
+
+
+def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Scores as floats. Tensors and numpy values are welcome; None is no score."""
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise ConfigError(f"metrics must map names to numbers, as in {{'accuracy': {metrics!r}}}.")
+    return {name: _score(name, value) for name, value in metrics.items() if value is not None}
+
+
+def _score(name: object, value: Any) -> float:
+    problem = f"The metric {name!r} must be one named number. Store anything else with extra=."
+    if not isinstance(name, str) or isinstance(value, str | bytes):
+        raise ConfigError(problem)
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(problem) from error
+
+
+def mistyped_metric(
+    tracks: Sequence[Track], metrics: Mapping[str, float], history: History, step: int
+) -> str | None:
+    """What to tell the caller, if these scores suggest that a plugin's metric is mistyped."""
+    # A policy that follows two scores may be given them one at a time.
+    arrived = any(track.metric in metrics for track in tracks if not track.keep)
+    for track in tracks:
+        if metrics and track.metric not in metrics and not history.has_held(track.metric):
+            slip = near(track.metric, set(metrics) - {other.metric for other in tracks})
+            if slip or (track.keep and not arrived):
+                return (
+                    f"No scores have held the metric {track.metric!r}; those of step {step} hold "
+                    f"{listing(metrics)}. {suggestion(track.metric, metrics)} The step is saved: "
+                    "correct the plugin's metric option and resume."
+                )
+    return None
+
+
+def warn_if_unranked(tracks: Sequence[Track], step: int) -> None:
+    if metrics := [track.metric for track in tracks if track.keep]:
+        warn(f"The scores of step {step} are empty, so it is not ranked by {listing(metrics)}.")
+
+
+def write_bests(
+    payload: MutableMapping[str, Any], tracks: Iterable[Track], history: History, step: int
+) -> None:
+    """Put each track's best score as of ``step`` under its entries."""
+    for track in tracks:
+        if track.entries and (best := track.so_far(history, up_to=step)) is not None:
+            for entry in track.entries:
+                put_entry(payload, entry, best)
+
+
+def read_bests(payload: Mapping[str, Any], tracks: Iterable[Track]) -> dict[str, float]:
+    """The best scores so far that a file holds, by metric."""
+    bests = {}
+    for track in tracks:
+        for entry in track.entries:
+            value = get_entry(payload, entry)
+            if isinstance(value, int | float) and track.beats(value, track.baseline):
+                bests[track.metric] = float(value)
+    return bests
+
+
+def entry_path(entry: Entry) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+def get_entry(payload: Any, entry: Entry) -> Any:
+    for key in entry_path(entry):
+        payload = payload.get(key) if isinstance(payload, Mapping) else None
+    return payload
+
+
+def put_entry(payload: MutableMapping[str, Any], entry: Entry, value: Any) -> None:
+    *parents, last = entry_path(entry)
+    for key in parents:
+        payload[key] = dict(payload.get(key, {}))  # A copy: the original may be a live object's.
+        payload = payload[key]
+    payload[last] = value

@@ -1,0 +1,123 @@
+"""What is known about a run directory, as data. The hidden index is this, in JSON."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32
+
+from ckptreg._policy.history import Checkpoint, History
+from ckptreg._policy.layout import Role
+from ckptreg._run.header import FORMAT, check_format, scores_of
+
+INDEX = ".ckptreg.json"
+
+_PREFERENCE: dict[Role, int] = {"numbered": 0, "latest": 1, "best": 2}
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """One file of the layout. Copies of one save share its ``id``; others' files have none."""
+
+    name: str
+    role: Role
+    step: int | None
+    size: int
+    folder: bool = False
+    id: str | None = None
+    run: str | None = None
+    time: float = 0.0
+    damage: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return self.id or str(self.size)
+
+
+@dataclass
+class Catalog:
+    """The files, every step's scores, the pins, and the policy that was last in force."""
+
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)
+    serial: int = 0
+    files: dict[str, File] = field(default_factory=dict)
+    scores: dict[int, dict[str, float]] = field(default_factory=dict)
+    inherited: dict[int, dict[str, float]] = field(default_factory=dict)
+    pins: set[int] = field(default_factory=set)
+    policy: dict[str, Any] = field(default_factory=dict)
+    reasons: dict[int, list[str]] = field(default_factory=dict)
+    # Found by looking, and never stored: the links, and files on their way to being set aside.
+    links: dict[str, str] = field(default_factory=dict)
+    abandoned: dict[str, File] = field(default_factory=dict)
+
+    def by_step(self) -> dict[int, list[File]]:
+        """Each step's sound files, oldest step first. A step's first file speaks for it."""
+        sound = [(f.step, f) for f in self.files.values() if f.step is not None and not f.damage]
+        steps: dict[int, list[File]] = {}
+        for step, file in sorted(sound, key=lambda pair: (pair[0], _PREFERENCE[pair[1].role])):
+            steps.setdefault(step, []).append(file)
+        return steps
+
+    def history(self, locate: Callable[[str], Path | str]) -> History:
+        checkpoints = (
+            Checkpoint(step, self.scores.get(step, {}), file.time, locate(file.name))
+            for step, (file, *_) in self.by_step().items()
+        )
+        return History(checkpoints, self.scores, self.inherited)
+
+    def copy(self) -> Catalog:
+        changing = ("files", "scores", "inherited", "pins", "links", "abandoned")
+        return replace(self, **{name: getattr(self, name).copy() for name in changing})
+
+    def go_back(self, last: int, abandoned: Iterable[str]) -> None:
+        """Forget all that came after a step, and mark the named files to be set aside."""
+        self.abandoned.update({name: self.files.pop(name) for name in list(abandoned)})
+        self.scores = {step: scores for step, scores in self.scores.items() if step <= last}
+        self.inherited = {step: scores for step, scores in self.inherited.items() if step <= last}
+        self.pins = {step for step in self.pins if step <= last}
+
+    def dump(self) -> bytes:
+        body = json.dumps(
+            {
+                "run": self.run,
+                "serial": self.serial,
+                "policy": self.policy,
+                "pins": sorted(self.pins),
+                "files": [
+                    (f.name, f.role, f.step, f.size, f.folder, f.id, f.run, f.time)
+                    for f in self.files.values()
+                    if not f.damage
+                ],
+                "scores": self.scores,
+                "inherited": self.inherited,
+                "reasons": self.reasons,
+            }
+        ).encode()
+        return b'{"format": %d, "crc32": %d, "index":\n%s\n}\n' % (FORMAT, crc32(body), body)
+
+    @classmethod
+    def parse(cls, data: bytes, name: object) -> Catalog | None:
+        """The catalog in an index, or None if that is damaged."""
+        try:
+            outer = json.loads(data)
+            if outer["crc32"] != crc32(json.dumps(outer["index"]).encode()):
+                return None
+            version, index = int(outer["format"]), outer["index"]
+            check_format(version, name)
+            return cls(
+                run=index["run"],
+                serial=index["serial"],
+                files={row[0]: File(*row) for row in index["files"]},
+                scores={int(step): scores_of(m) for step, m in index["scores"].items()},
+                inherited={int(step): scores_of(m) for step, m in index["inherited"].items()},
+                pins=set(index["pins"]),
+                policy=index["policy"],
+                reasons={int(step): reasons for step, reasons in index["reasons"].items()},
+            )
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return None

@@ -1,0 +1,238 @@
+"""The one writer of a run directory: commit a file, then name, notify and prune, in that order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+
+from ckptreg._errors import ConfigError, listing, warn
+from ckptreg._policy.history import Checkpoint, History
+from ckptreg._policy.layout import Layout
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.retention import Verdict
+from ckptreg._run import names, pruning
+from ckptreg._run.catalog import INDEX, Catalog
+from ckptreg._run.draft import Draft, Position, draft_save
+from ckptreg._run.files import Files
+from ckptreg._run.scan import Scan, home_of
+from ckptreg._storage.store import TEMPORARY, Store
+
+
+class Directory:
+    """A run directory under a policy. It is a reader, and takes no lock, until its first change."""
+
+    def __init__(
+        self,
+        store: Store,
+        plugins: Plugins,
+        layout: Layout,
+        *,
+        adopt: bool = False,
+        take_over: Callable[[], None] | None = None,
+    ) -> None:
+        self.store, self.layout, self.plugins = store, layout, plugins
+        self.files = Files(store, layout, plugins, adopt)
+        self.tracks = self.files.tracks
+        self.position = Position()
+        self._take_over = take_over or self.release
+        self._writing = False
+        self.scan = self.refresh()
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.files.catalog
+
+    @property
+    def history(self) -> History:
+        return self.files.history
+
+    def refresh(self) -> Scan:
+        """Look at the directory again."""
+        found = {(f.name, f.fingerprint): f for f in self.catalog.files.values() if f.damage}
+        self.scan = Scan(
+            self.store, self.layout, self.tracks, self.catalog if self._writing else None
+        )
+        catalog = self.scan.catalog
+        # A scan reads no tensors, so it would forget the damage that a load has found in them.
+        catalog.files = {n: found.get((n, f.fingerprint), f) for n, f in catalog.files.items()}
+        self._apply_position(catalog)
+        return self.scan
+
+    def release(self) -> None:
+        self._writing = False
+        self.store.release()
+
+    def resumed_at(self, step: int | None, *, inherited: dict[str, float], pin: bool) -> None:
+        """The next save follows this step. ``inherited`` are the best scores of another run."""
+        self.position = Position(step, pins=self.position.pins)
+        if step is not None:
+            self.position.pins |= {step} - self.catalog.pins if pin else set()
+            self.position.inherited = {step: inherited} if inherited else {}
+            self._apply_position(self.catalog)
+
+    def _apply_position(self, catalog: Catalog) -> None:
+        catalog.pins |= self.position.pins
+        catalog.inherited.update(self.position.inherited)
+        self.files.use(catalog)
+
+    def draft(self, step: int, metrics: Mapping[str, float], *, only_if_best: bool) -> Draft:
+        """Work out a save, once the directory is claimed."""
+        draft = draft_save(
+            self.catalog,
+            self.position,
+            step,
+            metrics,
+            only_if_best=only_if_best,
+            layout=self.layout,
+            tracks=self.tracks,
+            locate=self.store.locate,
+        )
+        draft.header.home = home_of(self.store)
+        return draft
+
+    def note(self, draft: Draft) -> None:
+        """Keep the scores of a step that turned out not to need a file."""
+        step, catalog = draft.header.step, draft.catalog
+        if catalog.abandoned:  # Only a new file may push old ones aside.
+            self.position.scores[step] = draft.header.metrics
+            self.position.step = draft.header.follows
+            return
+        with self._changing():
+            self.files.use(replace(catalog, files=self.catalog.files))
+            self.position.step = step
+
+    def commit(self, draft: Draft, write: Callable[[str], None], *, folder: bool) -> Checkpoint:
+        """Have ``write`` put the file under a name, and do all that follows from it."""
+        name, step = draft.file.name, draft.header.step
+        self.store.claim(self._take_over)
+        with self._changing():
+            self.files.prepare_for(draft, folder=folder)
+            write(name)
+            self.files.use(draft.catalog)
+            self.files.add(replace(draft.file, folder=folder))
+            self.position.step, self.position.scores = step, {}
+            self._settle()
+            checkpoint = self._notify(step)
+            pruning.prune(self.files)
+        return checkpoint
+
+    def record(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add late scores to a checkpoint, and do all that follows from them."""
+        self.claim()
+        self._require(step)
+        before = self.files.winners()
+        with self._changing():
+            self.files.score(step, metrics)
+            self._write_index()  # Before any file is replaced or deleted on the strength of it.
+            self._settle()
+            if any(
+                now == step != was for now, was in zip(self.files.winners(), before, strict=True)
+            ):
+                self._notify(step)
+            pruning.prune(self.files)
+
+    def pin(self, step: int, *, pinned: bool) -> None:
+        self.claim()
+        if pinned or step not in self.catalog.pins:
+            self._require(step)
+        with self._changing():
+            self.position.pins.discard(step)
+            self.catalog.pins = self.catalog.pins | {step} if pinned else self.catalog.pins - {step}
+
+    def adopt(self, steps: set[int]) -> None:
+        self.claim()
+        with self._changing():
+            for name, file in self.catalog.files.items():
+                if file.step in steps and file.role == "numbered":
+                    self.catalog.files[name] = replace(file, run=self.catalog.run)
+
+    def verdicts(self) -> list[Verdict]:
+        return pruning.judge(self.files)
+
+    def prune(self) -> None:
+        """Apply the policy now, with no save."""
+        self.claim()
+        with self._changing():
+            pruning.prune(self.files)
+
+    def tidy(self) -> None:
+        """Finish what a dead writer left undone, and store a new pin, unless a writer is at work.
+
+        Only under the policy that the index records: a reader with another must change no name.
+        """
+        ours = any(file.run == self.catalog.run for file in self.catalog.files.values())
+        same = not self.scan.indexed or self.catalog.policy.get("names") == self._policy()["names"]
+        sound = not any(file.damage for file in self.catalog.files.values())
+        repair = ours and same and sound and (self._leftovers() or names.are_stale(self.files))
+        if not (repair or self.position.pins) or not self.store.is_free():
+            return
+        was_writing = self._writing
+        self.claim()
+        try:
+            if repair:
+                self._settle()
+            self._write_index(keep_policy=True)
+        finally:
+            if not was_writing:
+                self.release()
+
+    def claim(self) -> None:
+        """Become the writer, or check that this still is, and look at the directory."""
+        self.store.claim(self._take_over)
+        first = not self._writing
+        self.refresh()
+        self._writing = True
+        if first:
+            for name in self._leftovers():
+                self.store.delete(name)
+
+    def _leftovers(self) -> list[str]:
+        return [
+            name for name in self.scan.items if name.startswith(TEMPORARY)
+        ] + self.scan.unfinished
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            yield
+            self._write_index()
+        except BaseException:
+            self._writing = False  # The disk, not memory, now says how far the change got.
+            raise
+
+    def _settle(self) -> None:
+        if abandoned := list(self.catalog.abandoned):
+            folder = self.files.set_aside_abandoned()
+            warn(
+                f"The run has gone back, so {listing(abandoned)} now "
+                f"{'are' if abandoned[1:] else 'is'} in {folder}. Nothing there is deleted, ranked "
+                "or resumed; to carry on from an earlier run, call resume() before saving."
+            )
+        names.update(self.files)
+        self.files.aside = None
+
+    def _notify(self, step: int) -> Checkpoint:
+        checkpoint = self.history.at(step)
+        assert checkpoint is not None
+        self.plugins.notify("after_save", checkpoint=checkpoint, history=self.history)
+        return checkpoint
+
+    def _require(self, step: int) -> None:
+        if self.history.at(step) is None:
+            raise ConfigError(
+                f"{self.store.locate()} has no checkpoint of step {step!r}; the newest are "
+                f"{listing(c.step for c in reversed(self.history))}. For a step that was not "
+                "saved, use save(step, metrics, only_if_best=True)."
+            )
+
+    def _policy(self) -> dict[str, object]:
+        named = {"layout": asdict(self.layout), "tracks": [asdict(t) for t in self.tracks]}
+        return {"names": json.loads(json.dumps(named)), "plugins": list(self.plugins.by_name)}
+
+    def _write_index(self, *, keep_policy: bool = False) -> None:
+        if not (keep_policy and self.catalog.policy):
+            self.catalog.policy = self._policy()
+        self.store.write(INDEX, [self.catalog.dump()])
+        self.position.pins, self.position.inherited = set(), {}

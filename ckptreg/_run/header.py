@@ -1,0 +1,70 @@
+"""What a file says about itself, under its ``ckptreg`` key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ckptreg._errors import CheckpointError
+from ckptreg._formats.contents import Contents, reading
+from ckptreg._formats.limits import MalformedError
+
+KEY = "ckptreg"
+FORMAT = 1
+
+
+@dataclass
+class Header:
+    """Format 1. ``docs/format.md`` describes each field; the last three are the state's to fill."""
+
+    run: str
+    id: str
+    step: int
+    time: float
+    metrics: dict[str, float]
+    serial: int = 0
+    home: str = ""
+    follows: int | None = None
+    abandons: dict[str, str] = field(default_factory=dict)
+    scores: dict[int, dict[str, float]] = field(default_factory=dict)
+    pins: list[int] = field(default_factory=list)
+    keys: dict[str, str] = field(default_factory=dict)
+    key_prefix: str = ""
+    state: dict[str, Any] = field(default_factory=dict)
+    plugins: dict[str, Any] = field(default_factory=dict)
+    ranks: list[dict[str, Any] | None] = field(default_factory=list)
+
+    def dump(self) -> dict[str, Any]:
+        return {"format": FORMAT, **vars(self)}
+
+
+def header_of(contents: Contents) -> Header | None:
+    """The header of a file that ckptreg wrote."""
+    stored = contents.data.get(KEY) if isinstance(contents.data, dict) else None
+    if not isinstance(stored, dict):
+        return None
+    with reading(contents.name):
+        check_format(stored["format"], contents.name)
+        header = Header(**{f.name: stored[f.name] for f in fields(Header) if f.name in stored})
+        blank = Header("", "", 0, 0.0, {})
+        for name, value in vars(header).items():
+            if name != "follows" and not isinstance(value, type(getattr(blank, name))):
+                raise MalformedError(f"its header's {name} is of the wrong type")
+        header.follows = None if header.follows is None else int(header.follows)
+        header.pins = [int(step) for step in header.pins]
+        header.metrics = scores_of(header.metrics)
+        header.scores = {int(step): scores_of(m) for step, m in header.scores.items()}
+    return header
+
+
+def scores_of(stored: Any) -> dict[str, float]:
+    return {str(name): float(value) for name, value in stored.items()}
+
+
+def check_format(version: int, name: object) -> None:
+    # Not damage: falling back to an older file would quietly throw away the newer one's progress.
+    if version > FORMAT:
+        raise CheckpointError(
+            f"{name} is in ckptreg's format version {version}, and this ckptreg reads up to "
+            f"{FORMAT}. Upgrade ckptreg."
+        )

@@ -1,0 +1,191 @@
+"""Bring a catalog into line with what is really in the directory. This only reads."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
+from ckptreg._formats.sharded import MANIFEST
+from ckptreg._policy.history import Track
+from ckptreg._policy.layout import Layout, Match
+from ckptreg._policy.scores import get_entry, read_bests
+from ckptreg._run.catalog import INDEX, Catalog, File
+from ckptreg._run.header import Header, header_of
+from ckptreg._storage.sources import open_in
+from ckptreg._storage.store import Item, Store
+
+
+def home_of(store: Store) -> str:
+    """A mark of the directory that a file was written in, which does not give its path away."""
+    return hashlib.sha256(ascii(str(store.locate())).encode()).hexdigest()[:16]
+
+
+def stored_step(data: Any, layout: Layout) -> int | None:
+    """The step that somebody else's file holds where the layout would put it."""
+    step = get_entry(data, layout.step_key) if layout.step_key else None
+    whole = type(step) is int or (type(step) is float and step.is_integer())
+    return int(step) if whole and step is not None else None
+
+
+def best_owners(layout: Layout, tracks: Sequence[Track]) -> list[Track]:
+    """The tracks that have a best name."""
+    kept: dict[str, Track] = {}
+    for track in tracks:
+        if track.keep and layout.best:
+            kept.setdefault(track.metric, track)
+    return list(kept.values())[: None if "{metric}" in (layout.best or "") else 1]
+
+
+class Scan:
+    """One look at a directory.
+
+    ``known`` is a writer's own catalog, which nothing but a person can have outdated. Without
+    one, the index is a hint: a crash may have come between a file and its entry.
+    """
+
+    def __init__(
+        self, store: Store, layout: Layout, tracks: Sequence[Track], known: Catalog | None = None
+    ) -> None:
+        self._store, self._layout, self._tracks = store, layout, tracks
+        self.items = store.list()
+        index = known or self._read_index()
+        self.indexed = index is not None
+        self._before = index.files if index else {}
+        self.catalog = replace(index or Catalog(), files={}, links={})
+        self.unfinished: list[str] = []
+        self._new: list[tuple[File, Header | None, dict[str, float]]] = []
+        newest = max((file.step or 0 for file in self._before.values()), default=0)
+        for name, item in self.items.items():
+            file = self._before.get(name)
+            if file and (known or (file.role == "numbered" and file.step != newest)):
+                unchanged = (file.size, file.folder) == (item.size, item.folder)
+                if unchanged and item.target is None and (known or layout.match(name)):
+                    self.catalog.files[name] = file
+                    continue
+            if name not in self.catalog.abandoned and (match := layout.match(name)):
+                self._look_at(name, item, match)
+        if not self.indexed:
+            self._recognise_run()
+        for file, header, bests in sorted(self._new, key=self._age):
+            self._learn(file, header, bests)
+        if not self.indexed:
+            self._protect_best()
+
+    @property
+    def strays(self) -> list[str]:
+        """Files that the index lists and that exist, but that this layout has no name for."""
+        return [
+            name for name in self._before if name in self.items and not self._layout.match(name)
+        ]
+
+    @property
+    def vanished(self) -> bool:
+        return bool(self._before or self.catalog.links) and not self.catalog.files
+
+    def _read_index(self) -> Catalog | None:
+        if INDEX not in self.items:
+            return None
+        index = Catalog.parse(self._store.read(INDEX), self._store.locate(INDEX))
+        if index is None:
+            warn(f"{self._store.locate(INDEX)} is damaged, and is rebuilt from the checkpoints.")
+        return index
+
+    def _look_at(self, name: str, item: Item, match: Match) -> None:
+        inside = item.target in self.items or item.size < 0
+        if item.target is not None and inside:
+            if match.role != "numbered":
+                self.catalog.links[name] = item.target
+            return
+        if item.folder and MANIFEST not in (parts := self._store.list(name)):
+            if parts and all(part.endswith((".distcp", ".metadata")) for part in parts):
+                self.unfinished.append(name)
+            return
+        file = File(name, match.role, match.step, item.size, item.folder)
+        try:
+            with open_in(self._store, name, folder=item.folder) as contents:
+                header, data = header_of(contents), contents.data
+        except NotFoundError:
+            return  # The writer has deleted it since the listing.
+        except CorruptCheckpointError as error:
+            before = self._before.get(name)
+            step = before.step if before and match.step is None else match.step
+            self.catalog.files[name] = replace(file, step=step, damage=str(error))
+            return
+        if header:
+            # A copy that somebody made under another step's name, or linked to, is theirs.
+            run = header.run if match.step in (None, header.step) and not item.target else None
+            file = replace(file, step=header.step, id=header.id, run=run, time=header.time)
+        elif (step := stored_step(data, self._layout)) is not None:
+            file = replace(file, step=step)
+        elif match.step is None:
+            file = replace(file, damage=f"{self._store.locate(name)} does not record its step.")
+        before = self._before.get(name)
+        if before and replace(file, run=before.run) == before:
+            file = before  # It may have been adopted.
+        self.catalog.files[name] = file
+        if not file.damage and before != file:
+            self._new.append((file, header, read_bests(data, self._tracks)))
+
+    def _age(self, found: tuple[File, Header | None, Any]) -> tuple[Any, ...]:
+        file, header, _ = found
+        # A best file of its own is written again with the scores that came late.
+        return (header.serial if header else -1, file.step, file.role == "best")
+
+    def _recognise_run(self) -> None:
+        """Without an index, the run is the one that wrote here, or that the latest name follows."""
+        latest = (self._layout.latest, self.catalog.links.get(self._layout.latest or ""))
+        here = home_of(self._store)
+        ours = [h for f, h, _ in self._new if h and (h.home == here or f.name in latest)]
+        if ours:
+            self.catalog.run = Counter(header.run for header in ours).most_common(1)[0][0]
+        for _, header, _ in self._new:
+            if header and header.abandons:
+                self._go_back(header)
+
+    def _go_back(self, header: Header) -> None:
+        """Finish, in memory, what a save that went back had begun when it was cut off."""
+        if header.run == self.catalog.run and header.follows is not None:
+            marks, files = header.abandons, self.catalog.files.values()
+            names = [file.name for file in files if marks.get(file.name) == file.fingerprint]
+            self.catalog.go_back(header.follows, names)
+
+    def _learn(self, file: File, header: Header | None, bests: dict[str, float]) -> None:
+        catalog, step = self.catalog, file.step
+        assert step is not None
+        if file.name not in catalog.files:
+            return
+        if header and header.run == catalog.run and header.serial > catalog.serial:
+            catalog.serial = header.serial  # The index has not heard of this save.
+            if self.indexed:
+                self._go_back(header)
+            catalog.scores.update(header.scores)
+            catalog.pins = set(header.pins) | (catalog.pins if self.indexed else set())
+        if bests and (header is None or header.run != catalog.run):
+            catalog.inherited[step] = {**catalog.inherited.get(step, {}), **bests}
+        if header:
+            catalog.scores[step] = {**catalog.scores.get(step, {}), **header.metrics}
+        elif file.role == "best":  # Its best so far is its own score.
+            for track in best_owners(self._layout, self._tracks):
+                named = self._layout.best_name(track.metric, step) == file.name
+                if named and track.metric in bests:
+                    own = {track.metric: bests[track.metric]}
+                    catalog.scores[step] = {**catalog.scores.get(step, {}), **own}
+
+    def _protect_best(self) -> None:
+        """A late score lived only in the index, but the best name still shows where it was."""
+        catalog = self.catalog
+        for name in [*catalog.links, *catalog.files]:
+            file, match = catalog.files.get(catalog.links.get(name, name)), self._layout.match(name)
+            best = match is not None and match.role == "best"
+            if not (best and file and file.run == catalog.run and file.step is not None):
+                continue
+            if not catalog.scores.get(file.step):
+                catalog.pins.add(file.step)
+                warn(
+                    f"The score of step {file.step}, the best in {self._store.locate()}, was lost "
+                    "with the index, so that step is pinned. Give it again with record_metrics."
+                )

@@ -1,0 +1,246 @@
+"""The object that owns a run's checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ckptreg._errors import CheckpointError, ConfigError, DirectoryBusyError, Preempted, logger
+from ckptreg._policy.history import Checkpoint, History
+from ckptreg._policy.layout import Layout
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.retention import Verdict
+from ckptreg._policy.scores import as_metrics, mistyped_metric, warn_if_unranked
+from ckptreg._policy.specs import PluginSpec
+from ckptreg._run.directory import Directory
+from ckptreg._session import ranks
+from ckptreg._session.background import Background
+from ckptreg._session.leading import lead
+from ckptreg._session.payload import PayloadBuilder
+from ckptreg._session.preemption import Cadence
+from ckptreg._session.resuming import Resumed, Resumer, warm_sources
+from ckptreg._session.saving import Save, as_step
+from ckptreg._session.translator import Translator
+from ckptreg._state.live import LiveState
+from ckptreg._state.snapshot import Snapshotter
+from ckptreg._storage.sources import Source, StorageOptions, store_at
+
+
+class Checkpointer:
+    """Saves, prunes and resumes one training run.
+
+    It becomes the directory's one writer at its first save, so an evaluation job may resume from
+    a live run. With several ranks, every rank makes the same calls and rank 0 writes.
+
+    Args:
+        directory: A path, or an fsspec URL such as ``s3://bucket/run``.
+        state: Names to objects with ``state_dict`` and ``load_state_dict``, or to
+            ``torch.Generator``s. ``"model"`` is the main weights. None values are left out.
+        plugins: Names, ``{"type": name, **options}`` mappings or instances.
+        layout: The files' names, if not the plugins' or the default.
+        background: Return from ``save`` once the state is copied, and write on a thread.
+        adopt: Let retention delete files of the layout that this run did not write.
+        preemption: On SIGTERM or SIGUSR1, or on the signals listed, make ``due`` true and have
+            the next ``save`` raise ``Preempted``.
+        every_minutes: Make ``due`` true this long after the last save.
+        storage_options: For fsspec, where the directory or a source is a URL.
+        distributed: False for a process that works alone although there is a process group.
+        timeout: Seconds for which a rank waits for another.
+        translator: For adapters to other trainers.
+    """
+
+    def __init__(
+        self,
+        directory: Source,
+        state: Mapping[str, Any],
+        *,
+        plugins: Iterable[PluginSpec] = (),
+        layout: Layout | None = None,
+        background: bool = False,
+        adopt: bool = False,
+        preemption: bool | Iterable[int] = False,
+        every_minutes: float | None = None,
+        storage_options: StorageOptions = None,
+        distributed: bool = True,
+        timeout: float = 1800.0,
+        translator: Translator | None = None,
+    ) -> None:
+        registry = Plugins(plugins)
+        layout = registry.layout(layout)
+        store = store_at(directory, storage_options)
+        self._state = LiveState(state, registry)
+        self._builder = PayloadBuilder(self._state, registry, layout, translator)
+        self._translator, self._options = translator, storage_options
+        self._distributed, self._timeout = distributed, timeout
+        self._snapshotter = Snapshotter() if background else None
+        self._background = Background(str(store.locate()))
+        self._background.join_all()
+        self._closed: CheckpointError | None = None
+        self._directory = Directory(store, registry, layout, adopt=adopt, take_over=self._give_way)
+        self._cadence = Cadence(preemption, every_minutes)
+
+    @property
+    def directory(self) -> Path | str:
+        return self._directory.store.locate()
+
+    @property
+    def layout(self) -> Layout:
+        return self._directory.layout
+
+    @property
+    def history(self) -> History:
+        """The checkpoints as of the last call, once any write in flight has ended."""
+        self._background.join()
+        return self._directory.history
+
+    def explain(self) -> list[Verdict]:
+        """Each checkpoint, oldest first, with the reasons why it is kept."""
+        self._background.join()
+        return self._directory.verdicts()
+
+    def resume(
+        self,
+        source: Source | None = None,
+        *,
+        init_from: Source | Mapping[str, Source] | None = None,
+        init_key: str | None = None,
+        skip: Iterable[str] = (),
+        strict: bool = True,
+        pin: bool = True,
+    ) -> Resumed:
+        """Load ``source``, else the newest sound checkpoint, else ``init_from``, else nothing.
+
+        Args:
+            source: A path, a URL or ``"best"``.
+            init_from: Weights for a warm start: one source, or one for each module by name.
+            init_key: The entry of those files that holds the weights, if they have several.
+            skip: Names in the state to leave alone; ``"rng"`` is the random generators.
+            strict: False to load what fits, and report the rest instead of raising.
+            pin: Whether a ``source`` in this directory is pinned.
+        """
+        self._ready()
+        self._background.join_all()
+        sources = warm_sources(init_from, self._state)
+        resumer = Resumer(
+            self._directory, self._state, self._ranks, self._translator, self._options, skip, strict
+        )
+        if source is not None:
+            return resumer.from_source(source, pin=pin)
+        if resumed := resumer.from_newest():
+            return resumed
+        return resumer.warm_start(sources, init_key) if sources else Resumed(self.layout.first_step)
+
+    def due(self) -> bool:
+        """Whether ``every_minutes`` or a signal calls for a save. All ranks get the same answer."""
+        return self._cadence.active and self._ranks.agree("due", self._cadence.is_due, any)
+
+    def save(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        extra: Mapping[str, Any] | None = None,
+        *,
+        only_if_best: bool = False,
+    ) -> Checkpoint | None:
+        """Record that ``step`` is finished. Gives None if no file was called for.
+
+        ``extra`` is stored at the file's top level. With ``only_if_best``, the scores always count
+        but a file is written only for a new best.
+        """
+        self._ready()
+        group = self._ranks
+        save = Save(
+            self._directory,
+            self._builder,
+            group,
+            self._snapshotter,
+            step=step,
+            metrics=metrics,
+            extra=extra,
+            only_if_best=only_if_best,
+            signal=self._cadence.signal,
+        )
+        full = save.draft.wanted and save.draft.file.role == "numbered"
+        if full:
+            self._cadence.restart()
+        if self._snapshotter and save.draft.wanted and not save.signal:
+            self._background.start(save.finish)
+            return save.draft.checkpoint
+        checkpoint = save.finish()
+        # Alone, a signal that came during the write need not wait for another step.
+        if signal := save.signal or (full and group.size == 1 and self._cadence.signal):
+            logger.info("Stopping after step %d, on signal %d", step, signal)
+            self.close()
+            raise Preempted(save.draft.header.step, signal)
+        return checkpoint
+
+    def record_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Add scores to a saved step, and update the best files and retention."""
+        self._ready()
+        directory, step = self._directory, as_step(step)
+
+        def record() -> None:
+            scores = as_metrics(metrics)
+            directory.record(step, scores)
+            if not scores:
+                warn_if_unranked(directory.tracks, step)
+            if problem := mistyped_metric(directory.tracks, scores, directory.history, step):
+                raise ConfigError(problem)
+
+        lead(self._ranks, directory, "record_metrics", record)
+
+    def pin(self, step: int) -> None:
+        """Protect a step from retention, over restarts too."""
+        self._pin(step, pinned=True)
+
+    def unpin(self, step: int) -> None:
+        """Leave a step to the plugins again, from the next save on."""
+        self._pin(step, pinned=False)
+
+    def adopt(self, steps: Iterable[int]) -> None:
+        """Let retention delete these steps although this run did not write them."""
+        self._ready()
+        lead(self._ranks, self._directory, "adopt", lambda: self._directory.adopt(set(steps)))
+
+    def wait(self) -> None:
+        """Return once the last save is durable, or raise what stopped it."""
+        self._background.wait()
+
+    def close(self) -> None:
+        """Wait for the last save, and let the directory go."""
+        try:
+            self.wait()
+        finally:
+            self._closed = self._closed or ConfigError("This Checkpointer is closed.")
+            self._snapshotter = None
+            self._directory.release()
+            self._cadence.close()
+
+    def __enter__(self) -> Checkpointer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _ranks(self) -> ranks.Ranks:
+        # Looked up at each call, since the process group may be made after this object.
+        return ranks.current(distributed=self._distributed, timeout=self._timeout)
+
+    def _ready(self) -> None:
+        self.wait()
+        if self._closed:
+            raise self._closed
+
+    def _pin(self, step: int, *, pinned: bool) -> None:
+        self._ready()
+        directory = self._directory
+        lead(self._ranks, directory, "pin", lambda: directory.pin(as_step(step), pinned=pinned))
+
+    def _give_way(self) -> None:
+        self._background.join()
+        self._closed = DirectoryBusyError(
+            f"A newer Checkpointer in this process has taken over {self.directory}."
+        )
+        self._directory.release()

@@ -1,0 +1,130 @@
+"""Reading anyone's file, and writing a single one, with no run directory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from ckptreg import _torch_private
+from ckptreg._errors import ConfigError, MismatchError, logger, suggestion
+from ckptreg._formats.blob import Blob
+from ckptreg._formats.contents import Contents
+from ckptreg._formats.encoding import Encoded
+from ckptreg._formats.tensors import TensorReader
+from ckptreg._policy.layout import Layout
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.report import LoadReport
+from ckptreg._policy.specs import PluginSpec
+from ckptreg._policy.weights import PURPOSES, Purpose
+from ckptreg._run.header import header_of
+from ckptreg._session.opened import Opened
+from ckptreg._state.fit import Fit
+from ckptreg._state.modules import ModuleLoad
+from ckptreg._state.plain import Flattener
+from ckptreg._state.remapping import Remapped
+from ckptreg._storage.sources import Source, StorageOptions, open_source, split
+
+
+def read(source: Source, *, storage_options: StorageOptions = None) -> Any:
+    """Anyone's checkpoint as plain data and CPU tensors, verified, running none of its code.
+
+    Configs come back as dicts, whole modules as state dicts, and other objects as ``Inert``.
+    """
+    with open_source(source, storage_options) as contents:
+        header_of(contents)  # Refuses a newer format.
+        return TensorReader(contents.name).load(contents.data)
+
+
+def write(data: Mapping[str, Any], path: Source, *, storage_options: StorageOptions = None) -> None:
+    """Write one ``.pth`` as a save would: plain data, checksummed, durable, whole or not at all."""
+    store, name = split(path, storage_options)
+    encoded = Encoded(Flattener().payload(data))
+    store.write(name, encoded, encoded.size_hint)
+
+
+def load_weights(
+    model: nn.Module,
+    source: Source | Mapping[str, Any],
+    *,
+    plugins: Iterable[PluginSpec] = (),
+    purpose: Purpose = "init",
+    key: str | None = None,
+    strict: bool = True,
+    dry_run: bool = False,
+    min_coverage: float = 0.0,
+    storage_options: StorageOptions = None,
+) -> LoadReport:
+    """Load the weights in anyone's file into a model, all or nothing.
+
+    Args:
+        model: The module to fill. Wrappers are seen through.
+        source: A path, a URL, or what ``read`` gave.
+        plugins: Those with ``remap_keys`` edit the weights first.
+        purpose: On ``"init"``, missing and unexpected keys are only reported. On ``"eval"`` and
+            ``"resume"`` they raise. A shape that differs raises on all three.
+        key: The entry that holds the weights, such as ``"model_ema"``. It may be dotted.
+        strict: False to load what fits, and report the rest. A load of nothing still raises.
+        dry_run: Give the report, and leave the model as it is.
+        min_coverage: Raise if a smaller share of the model's elements would be filled.
+        storage_options: For fsspec, where the source is a URL.
+    """
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"load_weights takes the model first, not a {type(model).__name__}.")
+    if not 0 <= min_coverage <= 1:
+        raise ConfigError(f"min_coverage is a share from 0 to 1, not {min_coverage!r}.")
+    registry = _plugins(plugins, purpose)
+    with _open(source, storage_options) as contents:
+        file = Opened(contents, Layout())
+        weights = file.weights(key=key)
+        load = ModuleLoad(model, weights, file.reviver, registry, purpose, strict=strict)
+        rehearse = not (dry_run and load.is_certain)
+        load.check(read=rehearse)
+    with ExitStack() as undo:
+        if rehearse:
+            load.attempt(undo)
+        report = load.fit.report()
+        if report.coverage < min_coverage:
+            raise MismatchError(f"Less than {min_coverage:.0%} of the model is filled by {report}")
+        if dry_run:
+            return report
+        undo.pop_all()
+    load.commit()
+    logger.info("Loaded %s", report)
+    return report
+
+
+def read_weights(
+    source: Source | Mapping[str, Any],
+    *,
+    plugins: Iterable[PluginSpec] = (),
+    purpose: Purpose = "init",
+    key: str | None = None,
+    target: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions = None,
+) -> tuple[dict[str, Any], LoadReport]:
+    """A file's weights after the plugins, as a state dict, and the report of their edits.
+
+    ``target`` stands in for a model's state, for plugins that go by its shapes. With one, the
+    report says how the result fits it, but nothing is refused.
+    """
+    registry = _plugins(plugins, purpose)
+    with _open(source, storage_options) as contents:
+        file = Opened(contents, Layout())
+        weights = Remapped(file.weights(key=key), file.reviver, target or {}, registry, purpose)
+        state = _torch_private.with_versions(weights.load(weights.values, {}), weights.versions)
+    return state, Fit(weights, target or state, "model", file.name).report()
+
+
+def _plugins(plugins: Iterable[PluginSpec], purpose: Purpose) -> Plugins:
+    if purpose not in PURPOSES:
+        raise ConfigError(f"There is no purpose {purpose!r}. {suggestion(str(purpose), PURPOSES)}")
+    return Plugins(plugins)
+
+
+def _open(source: Source | Mapping[str, Any], options: StorageOptions) -> Contents:
+    if isinstance(source, Mapping):
+        return Contents(Blob.of(b"", "the given weights"), "memory", source)
+    return open_source(source, options)

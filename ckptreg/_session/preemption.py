@@ -1,0 +1,57 @@
+"""When a save is due by the clock, or because the job is about to be stopped."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from ckptreg._errors import ConfigError
+
+
+class Cadence:
+    """A signal only sets a flag: the save waits for a step boundary, where the state is whole."""
+
+    def __init__(self, preemption: bool | Iterable[int], minutes: float | None) -> None:
+        if minutes is not None and not (isinstance(minutes, int | float) and minutes > 0):
+            raise ConfigError(f"every_minutes must be a number above 0, not {minutes!r}.")
+        self.signal: int | None = None
+        self._minutes, self._since, self._pid = minutes, time.monotonic(), os.getpid()
+        numbers = _signals(preemption)
+        if numbers and threading.current_thread() is not threading.main_thread():
+            raise ConfigError("preemption needs the main thread: only that can handle signals.")
+        self._before = {number: signal.signal(number, self._handle) for number in numbers}
+        self.active = bool(numbers or minutes)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._pid and number == signal.SIGTERM:
+            # A forked worker has inherited this, and its parent must still be able to end it.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        self.signal = number
+
+    def is_due(self) -> bool:
+        late = self._minutes is not None and time.monotonic() - self._since >= 60 * self._minutes
+        return late or self.signal is not None
+
+    def restart(self) -> None:
+        self._since = time.monotonic()
+
+    def close(self) -> None:
+        for number, handler in self._before.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._before = {}
+
+
+def _signals(preemption: bool | Iterable[int]) -> list[signal.Signals]:
+    if isinstance(preemption, bool):
+        names = ("SIGTERM", "SIGUSR1") if preemption else ()
+        return [signal.Signals[name] for name in names if hasattr(signal, name)]
+    try:
+        return [signal.Signals(number) for number in preemption]
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"preemption must be True or a list of signals: {error}.") from error

@@ -1,0 +1,159 @@
+"""Everything that a resume from one file will do, checked before any of it is done."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ckptreg._errors import MismatchError, listing, suggestion, warn
+from ckptreg._policy.plan import ResumePlan
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.report import FILLED, LoadReport
+from ckptreg._session.opened import Opened
+from ckptreg._session.ranks import Ranks
+from ckptreg._state import rng
+from ckptreg._state.live import LiveState
+from ckptreg._state.modules import ModuleLoad
+from ckptreg._state.optimizers import Alignment, Name
+from ckptreg._state.schedules import warn_if_edited
+from ckptreg._state.transaction import Transaction, detached
+
+RNG = "rng"
+
+
+class Restoration(Transaction):
+    def __init__(
+        self,
+        file: Opened,
+        state: LiveState,
+        plugins: Plugins,
+        plan: ResumePlan,
+        ranks: Ranks,
+        *,
+        strict: bool,
+    ) -> None:
+        super().__init__()
+        self._file, self._state, self._plan, self._strict = file, state, plan, strict
+        self.used: set[str] = set()
+        generators_before = rng.capture()
+        for name, module in state.modules.items():
+            if name not in plan.skipped and (stored := self._weights(name)) is not None:
+                self.modules[name] = ModuleLoad(
+                    module, stored, file.reviver, plugins, "resume", name=name, strict=strict
+                )
+        plugins.notify("on_resume", payload=file, plan=plan)
+        self.modules = {n: load for n, load in self.modules.items() if n not in plan.skipped}
+        for load in self.modules.values():
+            load.check()
+        try:
+            for name in state.modules.keys() - self.modules.keys() - plan.skipped.keys():
+                self._absent(name)
+            self._plan_others()
+            self._plan_optimizers()
+        finally:
+            rng.restore(generators_before)  # Asking a loader for its state can draw from them.
+        self._plan_generators(ranks, generators_before)
+
+    def _entry(self, name: str) -> Any:
+        for key in (name, f"{name}_state_dict", f"{name}_state"):
+            if self._file.entries.get(key) is not None:
+                self.used.add(key)
+                return self._file.entries[key]
+        return None
+
+    def _weights(self, name: str) -> Mapping[str, Any] | None:
+        file = self._file
+        if name == "model" and not file.header and not isinstance(file.entries.get(name), Mapping):
+            found = file.weights()
+            self.used.update(k for k, v in file.entries.items() if v is found or k in found)
+            return found
+        stored = self._entry(name)
+        if stored is not None and not (
+            isinstance(stored, Mapping) and all(isinstance(key, str) for key in stored)
+        ):
+            raise MismatchError(f"{name!r} in {file.name} is not a module's state dict.")
+        return stored
+
+    def _absent(self, name: str) -> None:
+        if self._strict:
+            spare = [key for key in self._file.entries if key not in self._state.objects]
+            hint = suggestion(name, map(str, spare)) if spare else ""
+            raise MismatchError(
+                f"{self._file.name} has no {name!r}. {hint} To resume without it, pass "
+                f"skip=[{name!r}]; to take only the weights and start anew, use init_from."
+            )
+        self._leave(name, "not in the file")
+
+    def _leave(self, name: str, why: str) -> None:
+        self._plan.skip(name, why)
+        warn(f"{name!r} was not resumed from {self._file.name}: {why}.")
+
+    def _plan_others(self) -> None:
+        file, saved_plugins = self._file, self._file.header.plugins if self._file.header else {}
+        for name, value in {**self._state.others, **self._state.plugins}.items():
+            stored = saved_plugins.get(name) if name in self._state.plugins else self._entry(name)
+            if name in self._plan.skipped:
+                continue
+            live = detached(value.state_dict())
+            if stored is None and (name in self._state.plugins or _is_empty(live)):
+                self._plan.skip(name, "not in the file")
+            elif stored is None:
+                self._absent(name)
+            elif _is_empty(stored) and not _is_empty(live) and hasattr(value, "get_scale"):
+                self._leave(name, "it was disabled when it was saved")
+            else:
+                stored = file.reviver.revive(stored, live, (name,))
+                warn_if_edited(name, value, stored, live, file.name)
+                self.add(name, file.name, value.load_state_dict, stored, live)
+
+    def _plan_optimizers(self) -> None:
+        file = self._file
+        sources: dict[tuple[str, str], Name] = {
+            (name, key): (name, entry.source) if entry.action in FILLED and entry.source else None
+            for name, load in self.modules.items()
+            for key, entry in load.fit.entries.items()
+            if entry.action != "loaded" and (load.is_certain or entry.action != "missing")
+        }
+        names = self._state.parameter_names()
+        for name, optimizer in self._state.optimizers.items():
+            stored = self._entry(name)
+            if name in self._plan.skipped:
+                continue
+            if stored is None:
+                self._absent(name)
+                continue
+            alignment = Alignment(
+                name, optimizer, names, sources, file.reviver, strict=self._strict
+            )
+            # No copy of the moments is needed: loading replaces them, and does not write in them.
+            live = optimizer.state_dict()
+            described = file.described.get("parameters", {}).get(name)
+            aligned = alignment.aligned(stored, described, live)
+            if alignment.fresh:
+                self._leave(f"{name} state of {listing(alignment.fresh)}", "it starts afresh")
+            self.add(name, file.name, optimizer.load_state_dict, aligned, live)
+
+    def _plan_generators(self, ranks: Ranks, before: dict[str, Any]) -> None:
+        file = self._file
+        saved = len(file.header.ranks) if file.header else 0
+        if RNG in self._plan.skipped:
+            return
+        if saved and saved != ranks.size:
+            warn(f"{file.name} is from {saved} ranks, not {ranks.size}; this resume is not exact.")
+        if RNG in file.mine:
+            self.add(RNG, file.name, rng.restore, file.reviver.reader.load(file.mine[RNG]), before)
+        else:
+            self._plan.skip(RNG, "the file has no generator state for this process")
+
+    def report(self) -> LoadReport:
+        return replace(super().report(), source=self._file.name, skipped=dict(self._plan.skipped))
+
+    def extra(self, hidden: Collection[Any]) -> dict[str, Any]:
+        """The entries that are neither state nor bookkeeping."""
+        taken = {*hidden, *self.used, *self._state.objects, *self._file.described.get("names", ())}
+        return {key: self._file[key] for key in self._file if key not in taken}
+
+
+def _is_empty(state: Any) -> bool:
+    return state is None or (isinstance(state, Mapping) and not state)

@@ -1,0 +1,209 @@
+"""Choose what to resume from, fall back past damage, and apply it on every rank."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ckptreg._errors import (
+    ConfigError,
+    CorruptCheckpointError,
+    MismatchError,
+    NotFoundError,
+    logger,
+    suggestion,
+)
+from ckptreg._formats.contents import Contents
+from ckptreg._policy.history import History
+from ckptreg._policy.plan import ResumePlan
+from ckptreg._policy.report import LoadReport
+from ckptreg._policy.scores import read_bests
+from ckptreg._run import finding
+from ckptreg._run.catalog import File
+from ckptreg._run.directory import Directory
+from ckptreg._run.draft import Position
+from ckptreg._session.leading import lead
+from ckptreg._session.opened import Opened
+from ckptreg._session.ranks import Ranks
+from ckptreg._session.restoring import RNG, Restoration
+from ckptreg._session.translator import Translator
+from ckptreg._state.live import LiveState
+from ckptreg._state.modules import ModuleLoad
+from ckptreg._state.transaction import Transaction
+from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, open_in, open_source
+
+_RACES = 20  # How often a live writer may delete the file that a reader was about to open.
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """What ``resume`` did. ``path`` and ``step`` are None after a warm or a fresh start."""
+
+    next_step: int
+    path: Path | str | None = None
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+    report: LoadReport = field(default_factory=LoadReport)
+
+
+@dataclass
+class Resumer:
+    """One call of ``resume``."""
+
+    directory: Directory
+    state: LiveState
+    ranks: Ranks
+    translator: Translator | None
+    options: StorageOptions
+    skip: Iterable[str]
+    strict: bool
+
+    def __post_init__(self) -> None:
+        self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip)
+        names = [*self.state.objects, *self.state.plugins, RNG]
+        for name in self.skip:
+            if name not in names:
+                raise ConfigError(
+                    f"skip has {name!r}, but state does not. {suggestion(name, names)}"
+                )
+
+    def from_source(self, source: Source, *, pin: bool) -> Resumed:
+        text = as_text(source)
+        file = self._find(lambda: finding.named(self.directory, text, is_best=source == "best"))
+        if file:
+            return self._from_file(file, pin=pin)
+        path = text if is_url(text) else Path(text)
+        match = self.directory.layout.match(os.path.basename(text))
+        return self._restore(lambda: open_source(text, self.options), path, match and match.step)
+
+    def from_newest(self) -> Resumed | None:
+        races = 0
+        while file := self._find(lambda: finding.newest_sound(self.directory)):
+            try:
+                return self._from_file(file, pin=False)
+            except CorruptCheckpointError as error:
+                self.directory.files.mark_damaged(file, str(error))
+            except NotFoundError:
+                races += 1
+                if races > _RACES:
+                    raise
+        self.directory.position = Position()
+        return None
+
+    def warm_start(self, sources: Mapping[str, Source], key: str | None) -> Resumed:
+        transaction, directory = Transaction(), self.directory
+        sources = {name: source for name, source in sources.items() if name not in self.skip}
+
+        def check() -> None:
+            for name, source in sources.items():
+                with open_source(source, self.options) as contents:
+                    file = Opened(contents, directory.layout)
+                    weights, module = file.weights(name, key), self.state.modules[name]
+                    load = transaction.modules[name] = ModuleLoad(
+                        module,
+                        weights,
+                        file.reviver,
+                        directory.plugins,
+                        "init",
+                        name=name,
+                        strict=self.strict,
+                    )
+                    load.check()
+
+        self.ranks.together("resume.check", check)
+        self._apply(transaction)
+        left = dict.fromkeys(self.state.modules.keys() - sources, "init_from has nothing for it")
+        report = replace(transaction.report(), skipped=left)
+        logger.info("Warm start from %s", report)
+        return Resumed(directory.layout.first_step, report=report)
+
+    def _find(self, find: Callable[[], File | None]) -> File | None:
+        return lead(self.ranks, self.directory, "resume", find)
+
+    def _from_file(self, file: File, *, pin: bool) -> Resumed:
+        store = self.directory.store
+        path = store.locate(file.name)
+        return self._restore(
+            lambda: open_in(store, file.name, folder=file.folder), path, file.step, file, pin=pin
+        )
+
+    def _restore(
+        self,
+        open_it: Callable[[], Contents],
+        path: Path | str,
+        named_step: int | None,
+        listed: File | None = None,
+        *,
+        pin: bool = False,
+    ) -> Resumed:
+        directory, layout = self.directory, self.directory.layout
+
+        def check() -> tuple[Restoration, ResumePlan, dict[str, Any], dict[str, float]]:
+            with open_it() as contents:
+                file = Opened(contents, layout, self.ranks.rank)
+                step = file.step(named_step)
+                if self.translator or not self.state.is_sharded():
+                    file.read_all(self.translator)
+                bests = {} if listed else read_bests(contents.data, directory.tracks)
+                plan = self._plan(file, step, bests, listed=listed is not None)
+                restoration = Restoration(
+                    file, self.state, directory.plugins, plan, self.ranks, strict=self.strict
+                )
+                if step is None and plan.next_step == layout.first_step and self.strict:
+                    raise MismatchError(
+                        f"{file.name} does not record a step, so it cannot be resumed. To take its "
+                        "weights and start anew, use init_from."
+                    )
+                return restoration, plan, restoration.extra([layout.step_key]), bests
+
+        restoration, plan, extra, bests = self.ranks.together("resume.check", check)
+        self._apply(restoration)
+        step = plan.step
+        if listed and self.ranks.rank == 0:
+            finding.warn_of_fallback(directory, listed)
+        directory.resumed_at(step, inherited=bests, pin=pin)
+        lead(self.ranks, directory, "resume.tidy", directory.tidy)
+        report = restoration.report()
+        logger.info("Resumed step %s from %s", step, report)
+        return Resumed(plan.next_step, path, step, plan.metrics, extra, report)
+
+    def _plan(
+        self, file: Opened, step: int | None, bests: dict[str, float], *, listed: bool
+    ) -> ResumePlan:
+        metrics, history = dict(file.header.metrics if file.header else {}), self.directory.history
+        if not listed:
+            history = History(scores={step or 0: metrics}, inherited={step or 0: bests})
+        elif step is not None and (checkpoint := history.at(step)):
+            metrics.update(checkpoint.metrics)
+        next_step = self.directory.layout.first_step if step is None else step + 1
+        skipped = dict.fromkeys(self.skip, "as the caller asked")
+        return ResumePlan(next_step, metrics, step, tuple(self.state.objects), history, skipped)
+
+    def _apply(self, transaction: Transaction) -> None:
+        with ExitStack() as undo:
+            self.ranks.together("resume.attempt", lambda: transaction.attempt(undo))
+            undo.pop_all()
+        transaction.commit()
+
+
+def warm_sources(
+    init_from: Source | Mapping[str, Source] | None, state: LiveState
+) -> dict[str, Source]:
+    """``init_from`` by module. It is checked even when the run has checkpoints of its own."""
+    if init_from is None:
+        return {}
+    if not isinstance(init_from, Mapping):
+        init_from = {next(iter(state.modules)) if len(state.modules) == 1 else "model": init_from}
+    for name, source in init_from.items():
+        as_text(source)
+        if name not in state.modules:
+            raise ConfigError(
+                f"init_from is for {name!r}, which is not a module in state. "
+                f"{suggestion(name, state.modules)} Give it as {{name: source}}."
+            )
+    return dict(init_from)

@@ -1,0 +1,82 @@
+"""The objects that a ``Checkpointer`` looks after."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptreg._errors import ConfigError
+from ckptreg._policy.registry import Plugins
+from ckptreg._state import optimizers
+from ckptreg._state.shards import is_sharded
+from ckptreg._state.wrappers import Unwrapped
+
+
+class LiveState:
+    """The caller's state by kind, and the stateful plugins under names that cannot clash."""
+
+    def __init__(self, state: Mapping[str, Any], plugins: Plugins) -> None:
+        if not isinstance(state, Mapping):
+            raise ConfigError("state must map names to objects, as in {'model': model}.")
+        self.objects = {
+            name: _stateful(name, value) for name, value in state.items() if value is not None
+        }
+        if not self.objects:
+            raise ConfigError("state is empty. Give it the model at least: {'model': model}.")
+        self.modules = {n: v for n, v in self.objects.items() if isinstance(v, nn.Module)}
+        rest = {n: v for n, v in self.objects.items() if n not in self.modules}
+        self.optimizers = {n: v for n, v in rest.items() if optimizers.groups_of(v) is not None}
+        self.others = {n: v for n, v in rest.items() if n not in self.optimizers}
+        self.plugins = {f"plugin:{name}": plugin for name, plugin in plugins.stateful().items()}
+
+    def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Every object's state dict, and a description by which to match them up again."""
+        modules = {name: Unwrapped(module) for name, module in self.modules.items()}
+        payload = {
+            name: modules.get(name, value).state_dict() for name, value in self.objects.items()
+        }
+        names = self.parameter_names(modules) if self.optimizers else {}
+        parameters = {n: optimizers.describe(v, names) for n, v in self.optimizers.items()}
+        return payload, {"names": list(payload), "modules": list(modules), "parameters": parameters}
+
+    def parameter_names(
+        self, modules: Mapping[str, Unwrapped] | None = None
+    ) -> dict[int, tuple[str, str]]:
+        """Each parameter's module and key, by its ``id``. Of two names, the first counts."""
+        modules = modules or {name: Unwrapped(module) for name, module in self.modules.items()}
+        return {
+            parameter: (name, key)
+            for name in sorted(modules, key=lambda name: (name == "model", name))
+            for parameter, key in modules[name].parameter_keys().items()
+        }
+
+    def is_sharded(self) -> bool:
+        return any(is_sharded(p) for module in self.modules.values() for p in module.parameters())
+
+
+class _GeneratorState:
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"state": self._generator.get_state()}
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        self._generator.set_state(state["state"].clone())
+
+
+def _stateful(name: object, value: Any) -> Any:
+    if not isinstance(name, str):
+        raise ConfigError(f"The names in state must be strings, not {name!r}.")
+    if isinstance(value, torch.Generator):
+        return _GeneratorState(value)
+    methods = (getattr(value, method, None) for method in ("state_dict", "load_state_dict"))
+    if isinstance(value, type) or not all(map(callable, methods)):
+        raise ConfigError(
+            f"state[{name!r}] is a {type(value).__name__}, with no state_dict and load_state_dict. "
+            "Give the object itself, not its state dict; plain values go in save(extra=...)."
+        )
+    return value

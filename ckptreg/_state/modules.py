@@ -1,0 +1,172 @@
+"""Loading one module, all or nothing."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptreg import _torch_private
+from ckptreg._errors import MismatchError, listing, warn
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.report import FILLED
+from ckptreg._policy.weights import Purpose
+from ckptreg._state.fit import Fit
+from ckptreg._state.remapping import Remapped
+from ckptreg._state.revive import Reviver
+from ckptreg._state.shards import local
+from ckptreg._state.wrappers import Unwrapped
+
+
+class ModuleLoad:
+    """``check``, then ``attempt``, then ``commit``.
+
+    An ordinary module is checked completely beforehand, and changes only in ``commit``. One with
+    loading code of its own may rename, convert or raise, so nothing is known until that has run:
+    it is loaded in ``attempt``, behind a copy of its state.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        stored: Mapping[str, Any],
+        reviver: Reviver,
+        plugins: Plugins,
+        purpose: Purpose,
+        *,
+        name: str = "model",
+        strict: bool = True,
+    ) -> None:
+        self._module, self._purpose, self._strict = Unwrapped(module), purpose, strict
+        self._name, self._file = name, reviver.name
+        self._target = self._module.state_dict()
+        known = {k: v for k, v in self._target.items() if not torch.nn.parameter.is_lazy(v)}
+        self.weights = Remapped(stored, reviver, known, plugins, purpose, name)
+        self.fit = Fit(self.weights, self._target, name, reviver.name)
+        self._has_code = any(map(_torch_private.has_loading_code, self._module.parts.values()))
+        self._state: dict[str, Any] = {}
+        for key in self.fit.having("missing"):
+            owner, _, leaf = key.rpartition(".")
+            old = self.weights.versions.get(owner, {}).get("version", 1) < 2
+            if leaf == "num_batches_tracked" and old:
+                self.fit.account(key, "not in files from before torch 0.4.1")
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the report is known without running the module's own code."""
+        return not (self._has_code and self.fit.having("missing", "unexpected", "mismatched"))
+
+    def check(self, *, read: bool = True) -> None:
+        """Judge what can be judged, and read and verify the tensors that will be needed."""
+        if self.is_certain:
+            self.fit.judge(self._purpose, strict=self._strict)
+        if empty := [key for key, value in self._target.items() if getattr(value, "is_meta", 0)]:
+            raise MismatchError(
+                f"{self._file} cannot be loaded into {listing(empty)}, on the meta device. Call "
+                "to_empty(device=...) on the module first."
+            )
+        keys = self.fit.having(*FILLED)
+        if self._has_code:
+            keys += self.fit.having("unexpected", *(["mismatched"] if self._strict else []))
+        if read:
+            self._state = self.weights.load(
+                (k for k in keys if k in self.weights.values), self._target
+            )
+            self._check_ties()
+        if self._purpose == "resume":
+            self._check_precision()
+
+    def attempt(self, undo: ExitStack) -> None:
+        if not self._has_code:
+            return
+        certain = self.is_certain
+        undo.callback(self._restore, {key: _backup(value) for key, value in self._target.items()})
+        try:
+            result = self._load()
+        except Exception as error:
+            if self.fit.having("mismatched"):
+                self.fit.judge(self._purpose, strict=self._strict)
+            raise MismatchError(f"{self._name!r} refused {self._file}: {error}") from error
+        if result is not None:
+            missing, unexpected = ({*map(self._module.bare_key, keys)} for keys in result)
+            self.fit.revise(missing, unexpected)
+        if not certain or self.fit.having("missing", "unexpected"):
+            self.fit.judge(self._purpose, strict=self._strict)
+
+    def commit(self) -> None:
+        if not self._has_code:
+            self._load()
+
+    def _load(self) -> Any:
+        # A module of which the file has nothing must not take that for an old version of itself.
+        present = {path for key in self._state for path in _prefixes(key)}
+        current = _torch_private.versions(self._target)
+        versions = {
+            **self.weights.versions,
+            **{p: v for p, v in current.items() if p not in present},
+        }
+        for path, module in self._module.parts.items():
+            if _torch_private.is_norm(module) and path in current:
+                versions[path] = current[path]  # Or older torch would zero a batch count we keep.
+        state = self._module.own_state(self._state, versions)
+        return self._module.module.load_state_dict(state, strict=False)
+
+    @torch.no_grad()
+    def _restore(self, backup: dict[str, Any]) -> None:
+        # Not through `load_state_dict`, which is the very code that has just failed.
+        live = self._module.state_dict()
+        for key, value in backup.items():
+            owner, _, leaf = key.rpartition(".")
+            if leaf == "_extra_state":
+                self._module.parts[owner].set_extra_state(value)
+            elif isinstance(value, torch.Tensor):
+                if local(live[key]).shape != value.shape and owner in self._module.parts:
+                    getattr(self._module.parts[owner], leaf).data = value.to(live[key].device)
+                else:
+                    local(live[key]).copy_(value)
+
+    def _check_ties(self) -> None:
+        for keys in self.fit.ties:
+            given = {key: local(self._state[key]) for key in keys if key in self._state}
+            first, *others = [*given.values()] or [None]
+            if not all(_same(first, other) for other in others):
+                problem = (
+                    f"{listing(given)} are one tensor in the model, but differ in {self._file}."
+                )
+                if self._strict and self._purpose != "init":
+                    raise MismatchError(f"{problem} Drop all but one of them with a plugin.")
+                warn(f"{problem} The last is used.")
+
+    def _check_precision(self) -> None:
+        narrowed = [
+            key
+            for key, value in self._state.items()
+            if isinstance(value, torch.Tensor) and isinstance(self._target.get(key), torch.Tensor)
+            if value.dtype != self._target[key].dtype
+            and value.element_size() >= self._target[key].element_size()
+        ]
+        if narrowed:
+            warn(f"{listing(narrowed)} in {self._file} lose precision in the model's dtype.")
+
+
+def _backup(value: Any) -> Any:
+    if torch.nn.parameter.is_lazy(value):
+        return None
+    if isinstance(value, torch.Tensor):
+        return local(value).detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a.data_ptr() == b.data_ptr():
+        return True
+    return bool(a.shape == b.shape and ((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _prefixes(key: str) -> list[str]:
+    parts = key.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts))]

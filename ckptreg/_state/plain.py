@@ -1,0 +1,166 @@
+"""From whatever objects hand out to data that ``torch.load(weights_only=True)`` opens."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import functools
+import inspect
+import os
+import sys
+import types
+import weakref
+from collections import Counter, OrderedDict, deque
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from ckptreg import _torch_private
+from ckptreg._errors import ConfigError
+from ckptreg._formats.encoding import EmptyBytes
+from ckptreg._state.shards import is_sharded
+
+Path = tuple[Any, ...]
+
+_SAME = frozenset([str, float, bool, type(None), complex, torch.dtype, torch.device, torch.Size])
+_MAX_DEPTH = 100
+_MAX_BITS = 2000  # `weights_only` reads integers of up to 255 bytes.
+_LEFT_OUT = object()
+
+
+def is_function(value: Any) -> bool:
+    kinds = (functools.partial, staticmethod, weakref.WeakMethod, type)
+    return inspect.isroutine(value) or isinstance(value, kinds)
+
+
+def describe(path: Path) -> str:
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+
+
+class Flattener:
+    """Copies containers and converts what is in them. Tensors are shared, not copied.
+
+    Values under the ``state`` names have to go back into live objects, so each conversion there
+    is listed in ``notes``, and one that could not be undone is refused.
+    """
+
+    def __init__(self, state: Collection[str] = ()) -> None:
+        self._state = state
+        self.notes: list[tuple[Path, str, Any]] = []
+        self.sharded = False
+
+    def payload(self, payload: Mapping[str, Any]) -> dict[str, Any]:
+        return self._mapping(payload, ())
+
+    def plain(self, value: Any, path: Path) -> Any:
+        kind = type(value)
+        if kind in _SAME or kind is EmptyBytes:
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if kind is int and value.bit_length() < _MAX_BITS:
+            return value
+        if len(path) > _MAX_DEPTH:
+            raise _unstorable(path[:4], "it contains itself, or is nested too deep")
+        if kind.__module__.startswith("omegaconf."):  # Unresolved, as it was written.
+            return self.plain(sys.modules["omegaconf"].OmegaConf.to_container(value), path)
+        if isinstance(value, Mapping):
+            return self._mapping(value, path)
+        if isinstance(value, list | tuple | deque):
+            items = [self.plain(item, (*path, i)) for i, item in enumerate(value)]
+            items = [None if item is _LEFT_OUT else item for item in items]
+            if isinstance(value, deque):
+                self._note(path, "deque", value.maxlen)
+            return tuple(items) if isinstance(value, tuple) else items
+        if isinstance(value, set | frozenset):
+            return {self._key(item, path) for item in value}
+        return self._other(value, path)
+
+    def _mapping(self, value: Mapping[Any, Any], path: Path) -> dict[Any, Any]:
+        result: dict[Any, Any] = Counter() if isinstance(value, Counter) else {}
+        if isinstance(value, OrderedDict):
+            versions = _torch_private.versions(value)
+            versions = self._mapping(versions, (*path, "_metadata")) if versions else {}
+            result = _torch_private.with_versions({}, versions)
+        for key, item in value.items():
+            key = key if type(key) is str else self._key(key, path)
+            if (item := self.plain(item, (*path, key))) is not _LEFT_OUT:
+                result[key] = item
+        return result
+
+    def _key(self, key: Any, path: Path) -> Any:
+        if isinstance(key, tuple):
+            return tuple(self._key(part, path) for part in key)
+        result = Flattener().plain(key, path or ("payload",))
+        if not isinstance(result, str | int | float | bytes | None):
+            raise _unstorable(path or ("payload",), f"one of its keys is a {type(key).__name__}")
+        return result
+
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> torch.Tensor:
+        if type(tensor) is not torch.Tensor or tensor.requires_grad:
+            if torch.nn.parameter.is_lazy(tensor):
+                raise _unstorable(path, "it is not initialized; run a forward pass first")
+            tensor = tensor.detach()
+            if is_sharded(tensor):
+                self.sharded = True
+                return tensor
+            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                raise _unstorable(path, f"a {type(tensor).__name__} is no ordinary tensor")
+            tensor = tensor.as_subclass(torch.Tensor)
+        if tensor.is_meta or tensor.is_nested:
+            raise _unstorable(path, "it is a meta or a nested tensor")
+        if tensor.is_conj() or tensor.is_neg():
+            return tensor.resolve_conj().resolve_neg()
+        return tensor
+
+    def _other(self, value: Any, path: Path) -> Any:
+        numpy, in_state = sys.modules.get("numpy"), path[0] in self._state
+        if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+            return self._numpy(value, path)
+        if isinstance(value, enum.Enum):
+            return self.plain(value.value, path)
+        if isinstance(value, bytes | bytearray):
+            return bytes(value) or EmptyBytes()
+        for kind in (str, float, int):
+            if isinstance(value, kind) and type(value) is not kind:
+                return self.plain(kind(value), path)
+        if isinstance(value, os.PathLike):
+            self._note(path, "path")
+            return os.fsdecode(value)
+        if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+            self._note(path, "namespace")
+            return self._mapping(vars(value), path)
+        if in_state and is_function(value):
+            self._note(path, "function")
+            return _LEFT_OUT
+        if not in_state and not isinstance(value, type):  # A config, which only people read.
+            if dataclasses.is_dataclass(value):
+                fields = dataclasses.fields(value)
+                return self._mapping({f.name: getattr(value, f.name) for f in fields}, path)
+            if callable(getattr(value, "to_dict", None)):
+                return self.plain(value.to_dict(), path)
+        raise _unstorable(path, f"it is a {type(value).__module__}.{type(value).__qualname__}")
+
+    def _numpy(self, value: Any, path: Path) -> Any:
+        kind, array = value.dtype.kind, isinstance(value, sys.modules["numpy"].ndarray)
+        if kind not in "biufcUSO" or value.dtype.char in "gG":
+            raise _unstorable(path, f"torch has no counterpart of numpy's {value.dtype}")
+        self._note(path, "array" if array else "scalar", value.dtype.str)
+        if not array or kind in "USO" or (kind == "u" and value.size and value.max() >= 2**63):
+            return self.plain(value.tolist(), path)
+        # torch 2.0 has no unsigned type but uint8.
+        native = "int64" if kind == "u" and value.itemsize > 1 else value.dtype.newbyteorder("=")
+        return torch.from_numpy(value.astype(native, order="C", subok=False))
+
+    def _note(self, path: Path, kind: str, detail: Any = None) -> None:
+        if path[0] in self._state:
+            self.notes.append((path, kind, detail))
+
+
+def _unstorable(path: Path, why: str) -> ConfigError:
+    return ConfigError(
+        f"{describe(path)} cannot be stored in a checkpoint: {why}. Turn it into tensors, numbers, "
+        "strings, lists or dicts. Nothing was written."
+    )

@@ -1,0 +1,85 @@
+"""A file's weights, unwrapped and put through the plugins. Tensors are read only when needed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ckptreg import _torch_private
+from ckptreg._errors import MismatchError, listing
+from ckptreg._formats.stored import StoredTensor
+from ckptreg._formats.tensors import TensorReader
+from ckptreg._policy.keys import moved_versions, unwrapped
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.report import KeyReport
+from ckptreg._policy.weights import Deferred, Purpose, Weights
+from ckptreg._state.revive import Reviver, is_tensor
+from ckptreg._state.shards import is_sharded, sharded_like
+
+
+class _InFile(Deferred):
+    def __init__(self, stored: StoredTensor, reader: TensorReader) -> None:
+        self.stored, self.shape, self._reader = stored, stored.shape, reader
+
+    def load(self) -> Any:
+        return self._reader.load(self.stored)
+
+
+class Remapped:
+    """The result of ``remap_keys`` for one module.
+
+    ``values`` holds tensors that are still stored, unless a plugin replaced them. ``origins``,
+    ``kept`` and ``dropped`` are the plugins' log.
+    """
+
+    def __init__(
+        self,
+        stored: Mapping[str, Any],
+        reviver: Reviver,
+        target: Mapping[str, Any],
+        plugins: Plugins,
+        purpose: Purpose,
+        name: str = "model",
+    ) -> None:
+        self._reader = reviver.reader
+        bare = unwrapped(stored, target)
+        if twice := [key for key, count in Counter(bare.values()).items() if count > 1]:
+            raise MismatchError(
+                f"{reviver.name} has {listing(twice)} both with and without a wrapper's prefix. "
+                "Remove one of each pair."
+            )
+        weights = Weights(
+            {
+                bare[key]: _InFile(value, self._reader)
+                if isinstance(value, StoredTensor)
+                else reviver.revive(value, target.get(bare[key]), (name, key))
+                for key, value in stored.items()
+            },
+            name,
+        )
+        plugins.remap(weights, target, purpose)
+        self.values = {
+            key: value.stored if isinstance(value, _InFile) else value
+            for key, value in weights._values.items()
+        }
+        self.origins: dict[str, KeyReport] = weights._origins
+        self.kept: dict[str, KeyReport] = weights._kept
+        self.dropped: list[KeyReport] = weights._dropped
+        written = {new: old for old, new in bare.items()}
+        moves = {key: written[o.source] for key, o in self.origins.items() if o.source is not None}
+        self.versions = moved_versions(_torch_private.versions(stored), moves)
+
+    def load(self, keys: Iterable[str], target: Mapping[str, Any]) -> dict[str, Any]:
+        """Read and verify these entries. Of a sharded target's, only this rank's block is kept."""
+        wanted = {key: self.values[key] for key in keys}
+        sharded = {
+            key: sharded_like(target[key], value, self._reader)
+            for key, value in wanted.items()
+            if is_sharded(target.get(key)) and is_tensor(value) and not is_sharded(value)
+            if tuple(target[key].shape) == tuple(value.shape)
+        }
+        stored = {
+            k: v for k, v in wanted.items() if isinstance(v, StoredTensor) and k not in sharded
+        }
+        return {**wanted, **self._reader.load(stored), **sharded}

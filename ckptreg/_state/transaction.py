@@ -1,0 +1,62 @@
+"""Several loads that happen together or not at all."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ckptreg._errors import MismatchError
+from ckptreg._policy.report import LoadReport
+from ckptreg._state.modules import ModuleLoad
+
+
+class Transaction:
+    """Whatever can fail goes first and can be undone; the copying that cannot fail goes last."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, ModuleLoad] = {}
+        self._steps: list[Callable[[ExitStack], None]] = []
+
+    def add(
+        self, name: str, file: str, load: Callable[[Any], object], state: Any, before: Any
+    ) -> None:
+        """Plan ``load(state)``, which ``load(before)`` undoes."""
+
+        def step(undo: ExitStack) -> None:
+            undo.callback(load, before)
+            try:
+                load(state)
+            except Exception as error:
+                raise MismatchError(
+                    f"{name!r} refused its state in {file}: {error!r}. Nothing was changed. To "
+                    f"resume without it, pass skip=[{name!r}]."
+                ) from error
+
+        self._steps.append(step)
+
+    def attempt(self, undo: ExitStack) -> None:
+        for step in [*self._steps, *(load.attempt for load in self.modules.values())]:
+            step(undo)
+
+    def commit(self) -> None:
+        for load in self.modules.values():
+            load.commit()
+
+    def report(self) -> LoadReport:
+        return sum((load.fit.report() for load in self.modules.values()), LoadReport())
+
+
+def detached(state: Any) -> Any:
+    """A copy of a state dict that a load into its object cannot change."""
+    if type(state) in (list, tuple):
+        return type(state)(map(detached, state))
+    if isinstance(state, dict):
+        result = copy.copy(state)
+        for key, value in state.items():
+            result[key] = detached(value)
+        return result
+    if hasattr(state, "detach"):
+        return state.detach().clone()
+    return copy.copy(state) if hasattr(state, "__array__") or hasattr(state, "pop") else state

@@ -1,0 +1,65 @@
+"""A module as it would be without DDP, DataParallel or ``torch.compile`` around any part of it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ckptreg import _torch_private
+
+
+class Unwrapped:
+    """Translates between a module's own keys and the bare ones that files and plugins use."""
+
+    def __init__(self, module: nn.Module) -> None:
+        while child := _torch_private.wrapped(module):
+            module = getattr(module, child)
+        self.module = module
+        self.parts: dict[str, nn.Module] = {}  # By bare path.
+        self._bare: dict[str, str] = {}
+        self._own: dict[str, str] = {}
+        self._walk(module, "", "")
+        self._plain = len(self._bare) == len(self._own)
+
+    def _walk(self, module: nn.Module, own: str, bare: str) -> None:
+        self._bare[own], self._own[bare], self.parts[bare] = bare, own, module
+        inner = _torch_private.wrapped(module)
+        for name, child in _torch_private.children(module).items():
+            if child is not None:
+                path = bare if name == inner else f"{bare}.{name}" if bare else name
+                self._walk(child, f"{own}.{name}" if own else name, path)
+
+    def bare_key(self, key: str) -> str:
+        return key if self._plain else _translated(key, self._bare)
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        state = self.module.state_dict()
+        versions = _torch_private.versions(state)
+        if not self._plain:
+            versions = {bare: versions[own] for bare, own in self._own.items() if own in versions}
+            state = {self.bare_key(key): value for key, value in state.items()}
+        return _torch_private.with_versions(state, versions)
+
+    def own_state(self, state: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
+        """A state dict with bare keys, as this module's ``load_state_dict`` wants it."""
+        if not self._plain:
+            state = {_translated(key, self._own): value for key, value in state.items()}
+            versions = {self._own.get(path, path): version for path, version in versions.items()}
+        return _torch_private.with_versions(state, versions)
+
+    def parameter_keys(self) -> dict[int, str]:
+        """Each parameter's first key, by its ``id``."""
+        return {
+            id(parameter): self.bare_key(name).replace("_checkpoint_wrapped_module.", "")
+            for name, parameter in self.module.named_parameters()
+        }
+
+
+def _translated(key: str, paths: Mapping[str, str]) -> str:
+    owner = key.rpartition(".")[0]
+    while owner not in paths:
+        owner = owner.rpartition(".")[0]
+    return ".".join(filter(None, [paths[owner], key[len(owner) :].lstrip(".")]))

@@ -1,0 +1,68 @@
+"""One writer to a directory. The operating system holds the lock, so it dies with its process."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckptreg._errors import DirectoryBusyError
+
+if TYPE_CHECKING:
+    import filelock
+
+_PATIENCE = 2.0  # Seconds. Another process may only be tidying up, or looking.
+
+# Locks are the process's, so this is too. A forked child holds none of its parent's.
+_HOLDERS: weakref.WeakValueDictionary[tuple[int, Path], DirectoryLock] = (
+    weakref.WeakValueDictionary()
+)
+
+
+class DirectoryLock:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock: filelock.BaseFileLock | None = None
+        self._take_over: Callable[[], None] = self.release
+
+    def acquire(self, take_over: Callable[[], None]) -> None:
+        key = (os.getpid(), self._path.resolve())
+        holder = _HOLDERS.get(key)
+        if holder is self and self._path.exists():
+            return
+        if holder is not None and holder is not self:
+            holder._take_over()  # Notebooks and crashed trainers leave unclosed ones behind.
+        self.release()
+        self._lock = self._try(_PATIENCE)
+        if self._lock is None:
+            raise DirectoryBusyError(
+                f"Another process is writing checkpoints in {self._path.parent}. Stop it, or give "
+                "this run a directory of its own."
+            )
+        self._take_over, _HOLDERS[key] = take_over, self
+
+    def release(self) -> None:
+        for key in [key for key, holder in _HOLDERS.items() if holder is self]:
+            del _HOLDERS[key]
+        if self._lock is not None:
+            self._lock.release()
+        self._lock, self._take_over = None, self.release
+
+    def is_free(self) -> bool:
+        if self._lock is not None or not self._path.exists():
+            return True
+        if lock := self._try(0):
+            lock.release()
+        return lock is not None
+
+    def _try(self, seconds: float) -> filelock.BaseFileLock | None:
+        import filelock  # Slow to import, and readers never need it.
+
+        lock = filelock.FileLock(self._path, thread_local=False)
+        try:
+            lock.acquire(timeout=seconds)
+        except filelock.Timeout:
+            return None
+        return lock

@@ -1,0 +1,116 @@
+"""The seam between a run directory and whatever keeps its bytes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptreg._formats.blob import Blob
+from ckptreg._formats.sharded import MANIFEST
+
+LOCK = ".ckptreg.lock"
+TEMPORARY = ".ckptreg-tmp-"
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One name in a listing. A link has a ``target``, and the size of what that leads to."""
+
+    size: int
+    folder: bool = False
+    target: str | None = None
+
+
+class Store(ABC):
+    """A directory. Names are relative to it, and each change is atomic and durable.
+
+    A sharded checkpoint is a folder that counts only once its manifest is in it, so the manifest
+    is the last thing to arrive and the first to go. Failures are ``StorageError``s.
+    """
+
+    @abstractmethod
+    def locate(self, name: str = "") -> Path | str:
+        """The path or URL of a name, for users and plugins."""
+
+    @abstractmethod
+    def list(self, folder: str = "") -> dict[str, Item]:
+        """What is in the directory, or in a folder of it. Nothing, if that does not exist."""
+
+    @abstractmethod
+    def is_folder(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def open(self, name: str) -> Blob: ...
+
+    @abstractmethod
+    def write(self, name: str, pieces: Iterable[Any], size_hint: int = 0) -> None:
+        """Create or replace a file. It appears whole or not at all."""
+
+    @abstractmethod
+    def link(self, name: str, target: str) -> bool:
+        """Create or replace a symlink, or say that there are none here."""
+
+    @abstractmethod
+    def move_file(self, name: str, new: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file, a link or a folder. One that has already gone is no error."""
+
+    @abstractmethod
+    def claim(self, take_over: Callable[[], None]) -> None:
+        """Become, or check that this still is, the one writer; else ``DirectoryBusyError``.
+
+        ``take_over`` is called if another store in this process claims the directory.
+        """
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    @abstractmethod
+    def is_free(self) -> bool:
+        """Whether the directory is known to be writable, and to have no other writer."""
+
+    def staging(self, name: str, save_id: str) -> str:
+        """The folder in which to gather a sharded checkpoint, before it is moved to ``name``."""
+        return name
+
+    def read(self, name: str) -> bytes:
+        with closing(self.open(name)) as blob:
+            return blob.read(0, blob.size)
+
+    def copy_file(self, name: str, new: str) -> None:
+        with closing(self.open(name)) as blob:
+            self.write(new, blob.chunks(0, blob.size), blob.size)
+
+    def copy(self, name: str, new: str, *, folder: bool) -> None:
+        if not folder:
+            return self.copy_file(name, new)
+        staging = self.staging(new, "copy")
+        self._transfer(name, staging, self.copy_file)
+        return self.move(staging, new, folder=True)
+
+    def move(self, name: str, new: str, *, folder: bool) -> None:
+        if not folder:
+            self.move_file(name, new)
+        elif name != new:
+            # Copied, so that the source is whole until the destination is.
+            self._transfer(name, new, self.copy_file)
+            self.delete(name)
+
+    def _transfer(self, name: str, new: str, carry: Callable[[str, str], None]) -> None:
+        """Fill one folder from another. Parts are named for their save, so none is overwritten."""
+        parts = self.list(name)
+        for part in sorted(parts, key=lambda part: part == MANIFEST):
+            carry(f"{name}/{part}", f"{new}/{part}")
+        self.keep_only(new, parts)
+
+    def keep_only(self, folder: str, parts: Iterable[str]) -> None:
+        """Remove the parts that an earlier save of the same name left in a folder."""
+        for stale in self.list(folder).keys() - set(parts):
+            if stale.endswith(".distcp"):
+                self.delete(f"{folder}/{stale}")

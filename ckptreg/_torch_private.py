@@ -1,0 +1,99 @@
+"""Every private name of torch's that ckptreg uses. A test fails when one of them moves."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def rebuild_tensor_v2() -> Any:
+    """The function that a ``.pth`` file names for each tensor."""
+    return torch._utils._rebuild_tensor_v2
+
+
+def rebuild_tensor_v3() -> Any:
+    """The same for the dtypes that came after torch 2.0."""
+    return torch._utils._rebuild_tensor_v3
+
+
+def untyped(storage: torch.storage.TypedStorage) -> torch.UntypedStorage:
+    """``storage.untyped()`` without its deprecation warning."""
+    return storage._untyped_storage
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Many copies in one call, where torch has that (since 2.1)."""
+    if hasattr(torch, "_foreach_copy_") and targets:
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source, non_blocking=True)
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def shard_location(part: str, offset: int, size: int) -> Any:
+    """Where a shard is, in the form that ``torch.distributed.checkpoint``'s own reader wants."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(part, offset, size)
+
+
+def local_block(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The start and shape of this rank's block of a DTensor."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.offsets), tuple(chunk.sizes)
+
+
+def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Unlike ``named_children``, this lists a shared child under each of its names."""
+    return module._modules
+
+
+def wrapped(module: nn.Module) -> str | None:
+    """The name of a wrapper's one child, or None if this is not a wrapper."""
+    # By name, which also finds apex's and mmcv's.
+    if "module" in module._modules and any(
+        kind.__name__ in ("DataParallel", "DistributedDataParallel")
+        for kind in type(module).__mro__
+    ):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether its only loading code is that which supplies an old file's batch count."""
+    return type(module)._load_from_state_dict is nn.BatchNorm1d._load_from_state_dict
+
+
+def has_loading_code(module: nn.Module) -> bool:
+    """Whether loading this module, apart from its children, may do more than copy tensors."""
+    kind, scripted = type(module), isinstance(module, torch.jit.ScriptModule)
+    return bool(
+        (kind._load_from_state_dict is not nn.Module._load_from_state_dict and not is_norm(module))
+        or kind.set_extra_state is not nn.Module.set_extra_state
+        or module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or module._state_dict_hooks
+        or (kind.load_state_dict is not nn.Module.load_state_dict and not scripted)
+    )
+
+
+def versions(state: Any) -> dict[str, Any]:
+    """The module versions that ride on a state dict."""
+    found = getattr(state, "_metadata", None)
+    return dict(found) if isinstance(found, Mapping) else {}
+
+
+def with_versions(state: Mapping[str, Any], found: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    result = OrderedDict(state)
+    if found:
+        vars(result)["_metadata"] = OrderedDict(found)
+    return result

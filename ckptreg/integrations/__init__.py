@@ -1,0 +1,1 @@
+"""Thin adapters from other trainers to the core."""

@@ -1,0 +1,10 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
