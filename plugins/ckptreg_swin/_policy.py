@@ -1,0 +1,92 @@
+"""Swin's files and best score, and what it does to weights that it fine-tunes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ckptreg import Layout, MismatchError, Purpose, ResumePlan, Track, Weights, hookimpl
+from ckptreg_swin._class_map import read_class_map
+from ckptreg_swin._resize import resize_grid
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_DERIVED = ("relative_position_index", "relative_coords_table", "attn_mask")
+_IMAGENET_22K, _IMAGENET_1K = 21841, 1000
+
+
+class Swin:
+    """Keep every epoch; warm-start at another window size, resolution or class count.
+
+    ``class_map`` gives, for each of the model's classes, its row in the source's head: a list, or
+    a text file with one number a line. Without it, a head of another size starts at zero.
+    """
+
+    layout = Layout("ckpt_epoch_{step}.pth", latest=None, best=None, step_key="epoch")
+
+    def __init__(
+        self,
+        class_map: Sequence[int] | str | os.PathLike[str] | None = None,
+        metric: str = "accuracy",
+    ) -> None:
+        self.class_map = None if class_map is None else read_class_map(class_map)
+        self.tracks = [Track(metric, baseline=0.0, entries=("max_accuracy",), keep=False)]
+
+    @hookimpl
+    def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
+        plan.metrics["max_accuracy"] = self.tracks[0].so_far(plan.history, plan.step) or 0.0
+        for name in ("scaler", "amp"):
+            if name in plan.names and name not in payload:
+                plan.skip(name, "Swin's files have a scaler or apex's state, by their age")
+
+    @hookimpl
+    def remap_keys(self, weights: Weights, target: Mapping[str, Tensor], purpose: Purpose) -> None:
+        if purpose != "init":
+            return
+        for key in [*weights, *target]:
+            if any(name in key for name in _DERIVED):
+                weights.keep_target(key, "derived from the model's own geometry")
+        for key in weights:
+            if key in target and "relative_position_bias_table" in key:
+                _fit_grid(weights, key, target[key], axis=0)
+            elif key in target and "absolute_pos_embed" in key:
+                _fit_grid(weights, key, target[key], axis=1)
+        self._fit_head(weights, target)
+
+    def _fit_head(self, weights: Weights, target: Mapping[str, Tensor]) -> None:
+        keys = [key for key in ("head.weight", "head.bias") if key in weights and key in target]
+        if not keys:
+            return
+        theirs, ours = len(weights[keys[0]]), len(target[keys[0]])
+        if theirs == ours:
+            return
+        rows = self.class_map
+        if rows is None and (theirs, ours) == (_IMAGENET_22K, _IMAGENET_1K):
+            raise MismatchError(
+                "Going from ImageNet-22K's head to ImageNet-1K's takes the rows of the 1,000 "
+                "classes. Give the swin plugin a class_map, such as Swin's data/map22kto1k.txt; "
+                "or list {'type': 'drop', 'patterns': ['^head']} before it for a new head."
+            )
+        if rows is not None and len(rows) == ours and max(rows) >= theirs:
+            raise MismatchError(f"class_map has row {max(rows)}, but the head has {theirs} rows.")
+        if rows is not None and len(rows) != ours and len(rows) != _IMAGENET_1K:
+            raise MismatchError(
+                f"class_map has {len(rows)} rows, but the model has {ours} classes."
+            )
+        for key in keys:
+            if rows is not None and len(rows) == ours:
+                weights.put(key, weights[key][rows], f"{ours} of {theirs} classes selected")
+            else:
+                zeros = target[key].new_zeros(target[key].shape)
+                weights.put(key, zeros, f"zeroed: {theirs} classes there, {ours} here")
+
+
+def _fit_grid(weights: Weights, key: str, target: Tensor, axis: int) -> None:
+    """Resize along the axis of positions. Any other difference is left for the core to refuse."""
+    theirs, ours = list(weights.shape(key) or ()), list(target.shape)
+    if len(theirs) == len(ours) == axis + 2 and theirs[axis] != ours[axis]:
+        before, after = theirs.pop(axis), ours.pop(axis)
+        if theirs == ours and (resized := resize_grid(weights[key], axis, after)) is not None:
+            weights.put(key, resized, f"resized bicubically from {before} to {after} positions")
