@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Checkpoint, Layout, Purpose, ResumePlan, Track, Weights, hookimpl
+from ckptreg_compat.bests import best_scores
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,8 +36,7 @@ class OVSegmentor:
 
     @hookimpl
     def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
-        for track in self.tracks:
-            plan.metrics[str(track.entries[0])] = track.so_far(plan.history, plan.step) or 0.0
+        plan.metrics.update(best_scores(self.tracks, payload, plan.history, plan.step))
         for name in ("scaler", "amp"):
             if name in plan.names and name not in payload:
                 plan.skip(name, "the run was saved without mixed precision")

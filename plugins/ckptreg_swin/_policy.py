@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Layout, MismatchError, Purpose, ResumePlan, Track, Weights, hookimpl
+from ckptreg_compat.bests import best_scores
 from ckptreg_swin._class_map import read_class_map
 from ckptreg_swin._resize import resize_grid
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _DERIVED = ("relative_position_index", "relative_coords_table", "attn_mask")
-_IMAGENET_22K, _IMAGENET_1K = 21841, 1000
+IMAGENET_22K_TO_1K = (21841, 1000)
 
 
 class Swin:
@@ -36,7 +37,7 @@ class Swin:
 
     @hookimpl
     def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
-        plan.metrics["max_accuracy"] = self.tracks[0].so_far(plan.history, plan.step) or 0.0
+        plan.metrics.update(best_scores(self.tracks, payload, plan.history, plan.step))
         for name in ("scaler", "amp"):
             if name in plan.names and name not in payload:
                 plan.skip(name, "Swin's files have a scaler or apex's state, by their age")
@@ -62,25 +63,33 @@ class Swin:
         theirs, ours = len(weights[keys[0]]), len(target[keys[0]])
         if theirs == ours:
             return
-        rows = self.class_map
-        if rows is None and (theirs, ours) == (_IMAGENET_22K, _IMAGENET_1K):
-            raise MismatchError(
-                "Going from ImageNet-22K's head to ImageNet-1K's takes the rows of the 1,000 "
-                "classes. Give the swin plugin a class_map, such as Swin's data/map22kto1k.txt; "
-                "or list {'type': 'drop', 'patterns': ['^head']} before it for a new head."
-            )
-        if rows is not None and len(rows) == ours and max(rows) >= theirs:
-            raise MismatchError(f"class_map has row {max(rows)}, but the head has {theirs} rows.")
-        if rows is not None and len(rows) != ours and len(rows) != _IMAGENET_1K:
-            raise MismatchError(
-                f"class_map has {len(rows)} rows, but the model has {ours} classes."
-            )
+        rows = self._rows(theirs, ours)
         for key in keys:
-            if rows is not None and len(rows) == ours:
+            if rows is not None:
                 weights.put(key, weights[key][rows], f"{ours} of {theirs} classes selected")
             else:
                 zeros = target[key].new_zeros(target[key].shape)
                 weights.put(key, zeros, f"zeroed: {theirs} classes there, {ours} here")
+
+    def _rows(self, theirs: int, ours: int) -> list[int] | None:
+        """The source's row for each of the model's classes, or None for a new head."""
+        rows = self.class_map
+        if rows is None and (theirs, ours) == IMAGENET_22K_TO_1K:
+            raise MismatchError(
+                "Going from ImageNet-22K's head to ImageNet-1K's takes the rows of the 1,000 "
+                "classes. Give a class_map, such as the path of Swin's data/map22kto1k.txt; or, "
+                "for a new head, list {'type': 'drop', 'patterns': ['^head']} before swin."
+            )
+        # A config that names ImageNet's map for good may fine-tune on any other data set.
+        if rows is None or (len(rows) == IMAGENET_22K_TO_1K[1] and len(rows) != ours):
+            return None
+        if len(rows) != ours:
+            raise MismatchError(
+                f"class_map has {len(rows)} rows, but the model has {ours} classes."
+            )
+        if max(rows) >= theirs:
+            raise MismatchError(f"class_map has row {max(rows)}, but the head has {theirs} rows.")
+        return rows
 
 
 def _fit_grid(weights: Weights, key: str, target: Tensor, axis: int) -> None:

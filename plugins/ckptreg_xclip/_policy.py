@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Layout, ResumePlan, Track, Weights, hookimpl
+from ckptreg_compat.bests import best_scores
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +26,7 @@ class XCLIP:
 
     @hookimpl
     def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
-        plan.metrics["max_accuracy"] = self.tracks[0].so_far(plan.history, plan.step) or 0.0
+        plan.metrics.update(best_scores(self.tracks, payload, plan.history, plan.step))
         for name in ("scaler", "amp"):
             if name in plan.names and name not in payload:
                 plan.skip(name, "X-CLIP's own files have no mixed-precision state")

@@ -1,0 +1,173 @@
+"""A drop-in for OVSegmentor's ``utils/checkpoint.py``, and for two helpers of its ``utils``."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+import ckptreg
+from ckptreg import Checkpointer, ConfigError, CorruptCheckpointError
+from ckptreg_compat.configs import apex_amp, assign, option
+from ckptreg_compat.gradients import get_grad_norm
+from ckptreg_compat.loading import Loader, find_newest, log_report
+from ckptreg_compat.ranks import is_first_rank, reduce_tensor
+from ckptreg_compat.saving import FilePath, ScriptEntries, report_best, writer
+from ckptreg_ovsegmentor._policy import OVSegmentor
+
+__all__ = [
+    "auto_resume_helper",
+    "get_grad_norm",
+    "load_checkpoint",
+    "load_checkpoint_stage1",
+    "reduce_tensor",
+    "save_checkpoint",
+]
+
+_AMP_LEVEL = "train.amp_opt_level"
+_SCORES = ("max_miou", "max_accuracy")
+_RESERVED = ("model", "optimizer", "lr_scheduler", "amp", "metrics", "epoch", "config", "ckptreg")
+
+
+def save_checkpoint(
+    config: Any,
+    epoch: int,
+    model: nn.Module,
+    metrics: Mapping[str, Any],
+    optimizer: Any,
+    lr_scheduler: Any,
+    suffix: str = "",
+) -> None:
+    """Write ``checkpoint.pth`` in ``config.output``, and every tenth epoch a numbered file.
+
+    A suffix that starts with ``best``, such as ``best_miou``, writes a file of that name instead.
+    Any other goes in the numbered file's name.
+    """
+    if taken := [name for name in metrics if name in _RESERVED]:
+        raise ConfigError(f"A metric cannot be called {taken[0]!r}: the checkpoint uses that name.")
+    if not is_first_rank():
+        return
+    label, layout, logger = suffix.removeprefix("_"), OVSegmentor.layout, _logger(config)
+    state = {"model": model, **_training_state(config, optimizer, lr_scheduler)}
+    entries = {"metrics": dict(metrics), "config": config, **metrics}
+    if label.startswith("best") and label != "best_miou":
+        # The run has one best name. This is a file beside it, which nothing ranks or deletes.
+        path = os.path.join(config.output, f"{label}.pth")
+        stored = {name: value.state_dict() for name, value in state.items() if value is not None}
+        ckptreg.write({**stored, **entries, "epoch": epoch}, path)
+        logger.info(f"Saved {path}")
+        return
+    if label and label != "best_miou":
+        layout = replace(layout, numbered=f"ckpt_epoch_{{step}}_{label}.pth")
+    policy = _policy()
+    with writer(config.output, state, [policy, ScriptEntries(entries)], layout) as run:
+        if label == "best_miou":
+            _save_best(run, epoch, model, metrics, logger)
+            report_best(policy.tracks[0], run.history, epoch, logger)
+        else:
+            run.save(epoch)
+            logger.info(f"Saved {run.history[-1].path}")
+
+
+def load_checkpoint(
+    config: Any, model: nn.Module, optimizer: Any, lr_scheduler: Any
+) -> defaultdict[str, Any]:
+    """Resume ``config.checkpoint.resume``, set ``train.start_epoch``, and give the best scores.
+
+    With ``evaluate.eval_only``, or from a file with no training state, only weights load and the
+    scores are empty. An absent score reads as 0.0.
+    """
+    file = Loader(config.checkpoint.resume, model, _policy(), _logger(config))
+    if config.evaluate.eval_only or not file.can_resume(optimizer, lr_scheduler):
+        file.load_weights("eval")
+        return defaultdict(float)
+    metrics: defaultdict[str, Any] = defaultdict(float, file.entries.get("metrics") or {})
+    bests = file.best_scores().items()
+    metrics.update({name: best for name, best in bests if best > metrics.get(name, 0.0)})
+    state = _training_state(config, optimizer, lr_scheduler)
+    if not file.saved_with_apex(_AMP_LEVEL):
+        del state["amp"]
+    file.resume(state)
+    assign(config.train, "start_epoch", file.next_epoch)
+    return metrics
+
+
+def load_checkpoint_stage1(config: Any, model: nn.Module) -> None:
+    """Warm-start from ``config.checkpoint.stage1_checkpoint``, momentum encoder included."""
+    source = config.checkpoint.stage1_checkpoint
+    log_report(ckptreg.load_weights(model, source, plugins=[OVSegmentor()]), _logger(config))
+
+
+def auto_resume_helper(output_dir: FilePath) -> str | None:
+    """``checkpoint.pth`` or, if that is absent, damaged or behind, the newest sound file."""
+    newest = find_newest(output_dir, OVSegmentor())
+    latest = os.path.join(output_dir, "checkpoint.pth")
+    if newest in (None, latest) or not os.path.isfile(latest):
+        return newest
+    try:
+        epoch = ckptreg.read(latest).get("epoch")
+    except CorruptCheckpointError as error:
+        logging.getLogger(__name__).warning(f"{error} Using {newest} instead.")
+        return newest
+    match = OVSegmentor.layout.match(os.path.basename(str(newest)))
+    behind = epoch is None or (match and match.step is not None and match.step > epoch)
+    return newest if behind else latest
+
+
+def _policy() -> OVSegmentor:
+    """The policy, following the running maximum of the accuracy: the script gives no more."""
+    policy = OVSegmentor()
+    miou, accuracy = policy.tracks
+    policy.tracks = [miou, replace(accuracy, metric="max_accuracy")]
+    return policy
+
+
+def _save_best(
+    run: Checkpointer,
+    epoch: int,
+    model: nn.Module,
+    metrics: Mapping[str, Any],
+    logger: logging.Logger,
+) -> None:
+    if "max_miou" not in metrics:
+        raise ConfigError(f"best_miou.pth goes by metrics['max_miou'], not by {list(metrics)}.")
+    scores = {"miou": metrics["max_miou"], "max_accuracy": metrics.get("max_accuracy")}
+    saved = run.history.at(epoch)
+    if saved and _holds(ckptreg.read(saved.path), model, metrics):
+        run.record_metrics(epoch, scores)
+        return
+    if saved and os.path.basename(saved.path) != run.layout.best:
+        logger.warning(f"Epoch {epoch} has changed since its save, so {saved.path} is replaced.")
+    run.save(epoch, scores, only_if_best=True)
+
+
+def _holds(data: Mapping[str, Any], model: nn.Module, metrics: Mapping[str, Any]) -> bool:
+    """Whether a file is this state but for its scores, so that the best can be a copy of it."""
+    stored, live = (
+        [value.cpu() for value in weights.values() if torch.is_tensor(value)]
+        for weights in (data["model"], model.state_dict())
+    )
+    others = (name for name in metrics if name not in _SCORES)
+    return (
+        len(stored) == len(live)
+        and all(map(torch.equal, stored, live))
+        and all(
+            isinstance(data.get(n), int | float | str) and data[n] == metrics[n] for n in others
+        )
+    )
+
+
+def _training_state(config: Any, optimizer: Any, lr_scheduler: Any) -> dict[str, Any]:
+    amp = apex_amp(config, _AMP_LEVEL)
+    return {"optimizer": optimizer, "lr_scheduler": lr_scheduler, "amp": amp}
+
+
+def _logger(config: Any) -> logging.Logger:
+    """The script's own logger, which it names after the model."""
+    return logging.getLogger(option(config, "model_name") or __name__)

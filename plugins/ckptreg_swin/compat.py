@@ -1,0 +1,115 @@
+"""A drop-in for Swin Transformer's ``utils.py``, of today or of its apex days."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+import ckptreg
+from ckptreg_compat.configs import apex_amp, assign
+from ckptreg_compat.gradients import ampscaler_get_grad_norm, get_grad_norm
+from ckptreg_compat.loading import Loader, find_newest, log_report
+from ckptreg_compat.ranks import is_first_rank, reduce_tensor
+from ckptreg_compat.saving import FilePath, ScriptEntries, writer
+from ckptreg_swin._class_map import read_class_map
+from ckptreg_swin._policy import IMAGENET_22K_TO_1K, Swin
+from ckptreg_swin._scaler import NativeScalerWithGradNormCount
+
+__all__ = [
+    "NativeScalerWithGradNormCount",
+    "ampscaler_get_grad_norm",
+    "auto_resume_helper",
+    "get_grad_norm",
+    "load_checkpoint",
+    "load_pretrained",
+    "reduce_tensor",
+    "save_checkpoint",
+]
+
+_PROJECT_MAP = os.path.join("data", "map22kto1k.txt")
+
+
+def save_checkpoint(
+    config: Any,
+    epoch: int,
+    model: nn.Module,
+    max_accuracy: float,
+    optimizer: Any,
+    lr_scheduler: Any,
+    loss_scaler: Any = None,
+    logger: logging.Logger | None = None,
+) -> None:
+    """Write ``ckpt_epoch_{epoch}.pth`` in ``config.OUTPUT``. ``loss_scaler`` may be left out."""
+    if not is_first_rank():
+        return
+    precision, logger = _by_era(config, loss_scaler, logger)
+    state = {"model": model, "optimizer": optimizer, "lr_scheduler": lr_scheduler, **precision}
+    plugins = [Swin(), ScriptEntries({"max_accuracy": max_accuracy})]
+    with writer(config.OUTPUT, state, plugins) as run:
+        run.save(epoch, extra={"config": config})
+        logger.info(f"Saved {run.history[-1].path}")
+
+
+def load_checkpoint(
+    config: Any,
+    model: nn.Module,
+    optimizer: Any,
+    lr_scheduler: Any,
+    loss_scaler: Any = None,
+    logger: logging.Logger | None = None,
+) -> float:
+    """Resume ``config.MODEL.RESUME``, set ``TRAIN.START_EPOCH``, and give the best accuracy.
+
+    In ``EVAL_MODE``, or from a file with no training state, only weights load and this gives 0.0.
+    """
+    precision, logger = _by_era(config, loss_scaler, logger)
+    file = Loader(config.MODEL.RESUME, model, Swin(), logger)
+    if config.EVAL_MODE or not file.can_resume(optimizer, lr_scheduler):
+        file.load_weights("eval")
+        return 0.0
+    best = file.best_scores()["max_accuracy"]
+    if not file.saved_with_apex("AMP_OPT_LEVEL"):
+        precision.pop("amp", None)
+    file.resume({"optimizer": optimizer, "lr_scheduler": lr_scheduler, **precision})
+    assign(config.TRAIN, "START_EPOCH", file.next_epoch)
+    return best
+
+
+def load_pretrained(
+    config: Any,
+    model: nn.Module,
+    logger: logging.Logger,
+    *,
+    class_map: Sequence[int] | FilePath | None = None,
+) -> None:
+    """Warm-start from ``config.MODEL.PRETRAINED``, resizing position tables and the head.
+
+    From ImageNet-22K to ImageNet-1K, ``class_map`` defaults to ``data/map22kto1k.txt``.
+    """
+    plugins = [_SwinInItsRepository(class_map)]
+    log_report(ckptreg.load_weights(model, config.MODEL.PRETRAINED, plugins=plugins), logger)
+
+
+def auto_resume_helper(output_dir: FilePath) -> str | None:
+    """The sound checkpoint with the highest epoch, or None."""
+    return find_newest(output_dir, Swin())
+
+
+class _SwinInItsRepository(Swin):
+    def _rows(self, theirs: int, ours: int) -> list[int] | None:
+        wanted = self.class_map is None and (theirs, ours) == IMAGENET_22K_TO_1K
+        if wanted and os.path.exists(_PROJECT_MAP):
+            self.class_map = read_class_map(_PROJECT_MAP)
+        return super()._rows(theirs, ours)
+
+
+def _by_era(config: Any, scaler: Any, logger: Any) -> tuple[dict[str, Any], logging.Logger]:
+    """The mixed-precision state and the logger. apex-era scripts pass the logger one earlier."""
+    if logger is None and not hasattr(scaler, "state_dict"):
+        scaler, logger = None, scaler
+    state = {"amp": apex_amp(config, "AMP_OPT_LEVEL")} if scaler is None else {"scaler": scaler}
+    return state, logger or logging.getLogger(__name__)
