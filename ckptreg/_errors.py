@@ -17,8 +17,8 @@ _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[\w/])\?[\w.%-]+=[^\s'\"]*")
 class CheckpointError(Exception):
     """Base of every error that ckptreg raises."""
 
-    def __str__(self) -> str:
-        return _cleaned(super().__str__())
+    def __init__(self, message: str = "") -> None:
+        super().__init__(_cleaned(message))
 
 
 class ConfigError(CheckpointError, ValueError):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptreg._errors import CheckpointError, ConfigError, DirectoryBusyError, Preempted, logger
-from ckptreg._policy.history import Checkpoint, History
+from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.retention import Verdict
@@ -70,7 +70,6 @@ class Checkpointer:
         layout = registry.layout(layout)
         store = store_at(directory, storage_options)
         self._state = LiveState(state, registry)
-        self._builder = PayloadBuilder(self._state, registry, layout, translator)
         self._translator, self._options = translator, storage_options
         self._distributed, self._timeout = distributed, timeout
         self._snapshotter = Snapshotter() if background else None
@@ -78,6 +77,7 @@ class Checkpointer:
         self._background.join_all()
         self._closed: CheckpointError | None = None
         self._directory = Directory(store, registry, layout, adopt=adopt, take_over=self._give_way)
+        self._builder = PayloadBuilder(self._state, self._directory, translator)
         self._cadence = Cadence(preemption, every_minutes)
 
     @property
@@ -93,6 +93,18 @@ class Checkpointer:
         """The checkpoints as of the last call, once any write in flight has ended."""
         self._background.join()
         return self._directory.history
+
+    @property
+    def tracks(self) -> tuple[Track, ...]:
+        """The scores whose best is followed."""
+        return tuple(self._directory.tracks)
+
+    def follow(self, track: Track) -> None:
+        """Follow one more score, for a trainer that learns its name only at a first validation."""
+        self._ready()
+        self._directory.tracks.append(track)
+        self._builder = PayloadBuilder(self._state, self._directory, self._translator)
+        self._directory.refresh()
 
     def explain(self) -> list[Verdict]:
         """Each checkpoint, oldest first, with the reasons why it is kept."""

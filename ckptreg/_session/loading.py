@@ -126,5 +126,5 @@ def _plugins(plugins: Iterable[PluginSpec], purpose: Purpose) -> Plugins:
 
 def _open(source: Source | Mapping[str, Any], options: StorageOptions) -> Contents:
     if isinstance(source, Mapping):
-        return Contents(Blob.of(b"", "the given weights"), "memory", source)
+        return Contents(Blob.of(b"", "the given state dict"), "memory", source)
     return open_source(source, options)

@@ -12,9 +12,8 @@ from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, listing
 from ckptreg._formats.encoding import Encoded
 from ckptreg._formats.stored import leaves, map_leaves
-from ckptreg._policy.layout import Layout
-from ckptreg._policy.registry import Plugins
 from ckptreg._policy.scores import entry_path, put_entry, write_bests
+from ckptreg._run.directory import Directory
 from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY
 from ckptreg._session.translator import Translator
@@ -37,11 +36,10 @@ class Payload:
 
 
 class PayloadBuilder:
-    def __init__(
-        self, state: LiveState, plugins: Plugins, layout: Layout, translator: Translator | None
-    ) -> None:
-        self._state, self._plugins, self._layout = state, plugins, layout
-        self._translator, self._tracks = translator, plugins.tracks()
+    def __init__(self, state: LiveState, run: Directory, translator: Translator | None) -> None:
+        self._state, self._translator = state, translator
+        self._plugins, self._tracks = run.plugins, run.tracks
+        self._layout = layout = run.layout
         entries = [entry for track in self._tracks for entry in track.entries]
         entries += [layout.step_key] if layout.step_key else []
         # A nested entry shares its top-level key with whatever else is in there.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,26 +16,35 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+_TABLE = re.compile(r"\s*\[\[\s*plugins\s*\]\]")
+
 
 def read_policy(path: str | os.PathLike[str]) -> list[Any]:
     """The ``[[plugins]]`` tables of a TOML file, checked, as a list for ``plugins=``."""
     try:
-        policy = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        policy = tomllib.loads(text)
     except OSError as error:
         raise StorageError.of(f"Could not read the policy {path}", error) from error
     except UnicodeDecodeError as error:
-        raise ConfigError(
-            f"{path} is not UTF-8 text, at byte {error.start}. Save it so."
-        ) from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from error
     plugins = policy.pop("plugins", None)
     if policy or not isinstance(plugins, list):
         found = f"has {next(iter(policy))!r} at its top level" if policy else "lists no plugins"
         raise ConfigError(f'{path} {found}. Start each with [[plugins]], then type = "its name".')
-    for position, plugin in enumerate(plugins, start=1):
+    for place, plugin in zip(_places(text, len(plugins)), plugins, strict=True):
         try:
             build(plugin if isinstance(plugin, str | dict) else {"value": plugin})
         except CheckpointError as error:
-            raise type(error)(f"{path}, plugin {position}: {error}") from error
+            raise type(error)(f"{path}, {place}: {error}") from error
     return plugins
+
+
+def _places(text: str, count: int) -> list[str]:
+    """Where each plugin is. The parser keeps no lines, and an inline list has none to find."""
+    lines = [n for n, line in enumerate(text.split("\n"), start=1) if _TABLE.match(line)]
+    where = [f" (line {line})" for line in lines] if len(lines) == count else [""] * count
+    return [f"plugin {position}{line}" for position, line in enumerate(where, start=1)]

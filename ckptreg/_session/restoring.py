@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckptreg._errors import MismatchError, listing, suggestion, warn
@@ -105,7 +106,7 @@ class Restoration(Transaction):
             else:
                 stored = file.reviver.revive(stored, live, (name,))
                 warn_if_edited(name, value, stored, live, file.name)
-                self.add(name, file.name, value.load_state_dict, stored, live)
+                self.add(name, file.name, partial(_load_now, value), stored, live)
 
     def _plan_optimizers(self) -> None:
         file = self._file
@@ -153,6 +154,13 @@ class Restoration(Transaction):
         """The entries that are neither state nor bookkeeping."""
         taken = {*hidden, *self.used, *self._state.objects, *self._file.described.get("names", ())}
         return {key: self._file[key] for key in self._file if key not in taken}
+
+
+def _load_now(value: Any, state: Any) -> None:
+    value.load_state_dict(state)
+    # A StatefulDataLoader puts off loading until it is used, and then draws a seed. Asking for its
+    # state makes it load now: its errors can be rolled back, and the generators are restored after.
+    value.state_dict()
 
 
 def _is_empty(state: Any) -> bool:

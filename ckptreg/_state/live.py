@@ -29,7 +29,9 @@ class LiveState:
         self.modules = {n: v for n, v in self.objects.items() if isinstance(v, nn.Module)}
         rest = {n: v for n, v in self.objects.items() if n not in self.modules}
         self.optimizers = {n: v for n, v in rest.items() if optimizers.groups_of(v) is not None}
-        self.others = {n: v for n, v in rest.items() if n not in self.optimizers}
+        # Generators last, since loading a loader that shares one draws from it.
+        others = sorted(rest.items(), key=lambda item: isinstance(item[1], _GeneratorState))
+        self.others = {n: v for n, v in others if n not in self.optimizers}
         self.plugins = {f"plugin:{name}": plugin for name, plugin in plugins.stateful().items()}
 
     def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -44,6 +44,11 @@ class ModuleLoad:
         self._module, self._purpose, self._strict = Unwrapped(module), purpose, strict
         self._name, self._file = name, reviver.name
         self._target = self._module.state_dict()
+        if empty := [key for key, value in self._target.items() if getattr(value, "is_meta", 0)]:
+            raise MismatchError(
+                f"{self._file} cannot be loaded into {listing(empty)}, on the meta device. Call "
+                "to_empty(device=...) on the module first."
+            )
         known = {k: v for k, v in self._target.items() if not torch.nn.parameter.is_lazy(v)}
         self.weights = Remapped(stored, reviver, known, plugins, purpose, name)
         self.fit = Fit(self.weights, self._target, name, reviver.name)
@@ -52,7 +57,8 @@ class ModuleLoad:
         for key in self.fit.having("missing"):
             owner, _, leaf = key.rpartition(".")
             old = self.weights.versions.get(owner, {}).get("version", 1) < 2
-            if leaf == "num_batches_tracked" and old:
+            mean = key.removesuffix(leaf) + "running_mean"
+            if leaf == "num_batches_tracked" and old and mean in self.weights.values:
                 self.fit.account(key, "not in files from before torch 0.4.1")
 
     @property
@@ -64,11 +70,6 @@ class ModuleLoad:
         """Judge what can be judged, and read and verify the tensors that will be needed."""
         if self.is_certain:
             self.fit.judge(self._purpose, strict=self._strict)
-        if empty := [key for key, value in self._target.items() if getattr(value, "is_meta", 0)]:
-            raise MismatchError(
-                f"{self._file} cannot be loaded into {listing(empty)}, on the meta device. Call "
-                "to_empty(device=...) on the module first."
-            )
         keys = self.fit.having(*FILLED)
         if self._has_code:
             keys += self.fit.having("unexpected", *(["mismatched"] if self._strict else []))
