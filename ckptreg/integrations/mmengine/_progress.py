@@ -1,0 +1,143 @@
+"""Put a loop back where it was: its counters, its order of data and the random generators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from mmengine.dataset import InfiniteSampler
+from mmengine.runner import IterBasedTrainLoop, Runner
+
+from ckptreg import GlobalRNG
+from ckptreg.integrations.mmengine import _private
+from ckptreg.integrations.mmengine._log import logger
+
+
+def counts_epochs(runner: Runner) -> bool:
+    return not isinstance(runner.train_loop, IterBasedTrainLoop)
+
+
+def sampler_of(runner: Runner) -> Any:
+    loader = runner.train_dataloader
+    return getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+
+
+def restore(runner: Runner, meta: Mapping[str, Any]) -> None:
+    """Take the counters and the seeds from a file. This may reseed the generators."""
+    loop = runner.train_loop
+    _private.set_progress(loop, meta["epoch"], meta["iter"])
+    runner.optim_wrapper.initialize_count_status(runner.model, loop.iter, loop.max_iters)
+    _restore_seeds(runner, meta)
+    stored, live = meta.get("dataset_meta"), getattr(loop.dataloader.dataset, "metainfo", None)
+    classes = [m.get("classes") if isinstance(m, Mapping) else None for m in (stored, live)]
+    if all(isinstance(c, list | tuple) for c in classes) and len({repr([*c]) for c in classes}) > 1:
+        logger.warning("The checkpoint was trained on other classes than this dataset has.")
+    logger.info("resumed epoch: %d, iter: %d", loop.epoch, loop.iter)
+
+
+def _restore_seeds(runner: Runner, meta: Mapping[str, Any]) -> None:
+    """With ``seed=None`` the loader has been built on a new seed by now."""
+    loop, sampler, randomness = runner.train_loop, sampler_of(runner), _private.randomness(runner)
+    before = runner.seed, getattr(sampler, "seed", None)
+    if type(seed := meta.get("seed")) is int and seed != randomness.get("seed"):
+        if randomness.get("seed") is not None:
+            logger.warning("The checkpoint's seed, %d, replaces the config's.", seed)
+        randomness["seed"] = seed
+        runner.set_randomness(**randomness)
+    if before[1] is not None:
+        usual = runner.seed if before[1] == before[0] else before[1]
+        sampler.seed = usual if meta.get("sampler_seed") is None else meta["sampler_seed"]
+    if before == (runner.seed, getattr(sampler, "seed", None)):
+        return
+    seeding = getattr(loop.dataloader, "worker_init_fn", None)
+    if isinstance(seeding, partial) and seeding.keywords.get("seed") == before[0]:
+        loop.dataloader.worker_init_fn = partial(seeding, seed=runner.seed)
+    if isinstance(sampler, InfiniteSampler):
+        _private.rewind(sampler)
+    if not counts_epochs(runner):
+        loop.dataloader_iterator = type(loop.dataloader_iterator)(loop.dataloader)
+
+
+def validation_is_due(runner: Runner) -> bool:
+    """Whether the loop validates after the step that it has just finished."""
+    loop = runner.train_loop
+    if runner.val_loop is None or not hasattr(loop, "dynamic_intervals"):
+        return False
+    by_epoch = counts_epochs(runner)
+    done, last = (loop.epoch, loop.max_epochs) if by_epoch else (loop.iter, loop.max_iters)
+    return bool(
+        done >= loop.val_begin and (done % _private.val_interval(loop) == 0 or done == last)
+    )
+
+
+def validate_again(runner: Runner) -> None:
+    logger.info("Repeating the validation that followed the checkpoint.")
+    # During a validation the hub still has the numbers of the step before it.
+    before = {"iter": runner.iter - 1, "epoch": runner.epoch - counts_epochs(runner)}
+    runner.message_hub.update_info_dict(before)
+    runner.val_loop.run()
+
+
+def catch_up(runner: Runner, schedulers: Iterable[Any]) -> None:
+    """Step new schedulers through the part of the run that is over."""
+    stepping = [s for s in schedulers if not getattr(s, "need_val_args", False)]
+    per_epoch = len(runner.train_dataloader) if counts_epochs(runner) else 0
+    for done in range(1, runner.iter + 1 if stepping else 0):
+        ends_epoch = per_epoch and done % per_epoch == 0 and done // per_epoch <= runner.epoch
+        for by_epoch in (False, True) if ends_epoch else (False,):
+            for scheduler in stepping:
+                if scheduler.by_epoch == by_epoch:
+                    scheduler.step()
+
+
+class Generators:
+    """The random generators as they were at one moment, to be put back once."""
+
+    def __init__(self) -> None:
+        self._state: dict[str, Any] | None = None
+
+    def hold(self) -> None:
+        self._state = GlobalRNG().state_dict()
+
+    def put_back(self) -> None:
+        if self._state is not None:
+            GlobalRNG().load_state_dict(self._state)
+        self._state = None
+
+    def put_back_for_first_batch(self, runner: Runner) -> None:
+        """As training begins: after all that an unbroken run would not have drawn at this point."""
+        loop = runner.train_loop
+        if self._state is None:
+            return
+        if not counts_epochs(runner):
+            loop.dataloader_iterator = _Skipping(loop, self.put_back)
+            return
+        if getattr(loop.dataloader, "persistent_workers", False):
+            iter(loop.dataloader)  # Starting them draws a seed, in a run's first epoch only.
+        self.put_back()
+
+
+class _Skipping:
+    """Stands in for a loop's batches while it skips those it has had, since no hook sees that end."""
+
+    def __init__(self, loop: Any, then: Callable[[], None]) -> None:
+        self._loop, self._batches, self._then = loop, loop.dataloader_iterator, then
+        self._left = 0 if getattr(loop, "fast_forward_on_resume", False) else loop.iter
+
+    def __next__(self) -> Any:
+        if self._left:
+            self._left -= 1
+        else:
+            self._loop.dataloader_iterator = self._batches
+            self._then()
+        return next(self._batches)
+
+    def skip_iter(self, count: int) -> None:
+        """onedl-mmengine skips all at once."""
+        self._batches.skip_iter(count)
+        _private.start_loading(self._batches)
+        self._left = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batches, name)

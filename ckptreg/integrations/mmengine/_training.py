@@ -1,0 +1,186 @@
+"""One call of ``Runner.train``, as calls of one ``Checkpointer``."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mmengine.dist import is_main_process
+from mmengine.runner import Runner
+
+import ckptreg
+from ckptreg.integrations.mmengine import _files, _private, _progress, _sources, _state
+from ckptreg.integrations.mmengine._best import SaveBest
+from ckptreg.integrations.mmengine._hub import HubState
+from ckptreg.integrations.mmengine._log import logger
+
+if TYPE_CHECKING:
+    from ckptreg.integrations.mmengine._hook import MMEngineHook
+
+
+class Training:
+    def __init__(self, hook: MMEngineHook, runner: Runner) -> None:
+        self._hook, self._runner, self._hub = hook, runner, runner.message_hub
+        self._folder, layout = hook.place(runner)
+        self._in_step = hook.by_epoch == _progress.counts_epochs(runner)
+        if hook.by_epoch and not self._in_step and (hook.preemption or hook.every_minutes):
+            raise ckptreg.ConfigError(
+                "This loop counts iterations, so preemption and every_minutes need by_epoch=False."
+            )
+        saved = {"optimizer": hook.save_optimizer, "param_schedulers": hook.save_param_scheduler}
+        self._meta = _files.Meta(runner, hook.sources.storage_options)
+        self._hub_state = HubState(self._hub, self._meta.cfg)
+        self._state = _state.RunnerState(
+            runner, self._hub_state, {entry for entry, wanted in saved.items() if not wanted}
+        )
+        self._best = SaveBest(hook, self._hub, self._folder, layout) if hook.save_best else None
+        self.checkpointer = hook.open(
+            self._folder,
+            layout,
+            self._state.objects,
+            translator=self._state,
+            plugins=[self._state, *filter(None, [self._best])],
+        )
+        self.generators = _progress.Generators()
+        self.owes_validation = False
+        self._saved: int | None = None
+        self._scored: int | None = None
+
+    def start(self) -> None:
+        """Resume, warm-start or do neither, as the config says."""
+        hook, runner = self._hook, self._runner
+        load_from, resume = _private.load_from(runner), _private.resumes(runner)
+        if load_from and resume and self._is_whole(hook.sources.read(load_from)):
+            self._resume(_sources.resolved(load_from))
+        elif not ((resume or (hook.init_from and not load_from)) and self._resume(None)):
+            if source := load_from or hook.init_from:
+                hook.sources.load(runner, source, "init", key=hook.init_key, strict=hook.strict)
+
+    def _is_whole(self, entries: Any) -> bool:
+        needed = {"message_hub", "optimizer"} if self._hook.save_optimizer else {"message_hub"}
+        return _state.has_progress(entries) and needed <= entries.keys()
+
+    def _resume(self, source: str | None) -> bool:
+        runner, state, checkpointer = self._runner, self._state, self.checkpointer
+        skip = [name for entry in self._hook.skip for name in state.names_under(entry) or [entry]]
+        schedulers = {name: state.objects[name] for name in state.names_under("param_schedulers")}
+        starts = {name: _scheduled(scheduler) for name, scheduler in schedulers.items()}
+        resumed = checkpointer.resume(source, skip=skip, strict=self._hook.strict)
+        if resumed.step is None:
+            return False
+        exact, meta = "rng" not in resumed.report.skipped, resumed.extra["meta"]
+        if exact:
+            self.generators.hold()
+        self._hub_state.commit()
+        _progress.restore(runner, meta)
+        if schedulers and schedulers.keys() <= resumed.report.skipped.keys():
+            for name, scheduler in schedulers.items():
+                for group, start in zip(
+                    scheduler.optimizer.param_groups, starts[name], strict=True
+                ):
+                    group.update(start)
+            _progress.catch_up(runner, schedulers.values())
+        if not self._in_step and not self._hook.by_epoch:
+            logger.warning("This loop counts epochs, so it starts the interrupted one again.")
+        self._pick_up_files(resumed)
+        # Validation comes after the save, so its scores or its effect on the schedule may be lost.
+        scored = (own := checkpointer.history.at(resumed.step)) and own.metrics
+        steers = any(getattr(s, "need_val_args", False) for s in schedulers.values())
+        lost = meta.get("validated") is False and (steers or not scored)
+        self.owes_validation = bool(lost and self._in_step and _progress.validation_is_due(runner))
+        return True
+
+    def _pick_up_files(self, resumed: ckptreg.Resumed) -> None:
+        checkpointer, best, step = self.checkpointer, self._best, resumed.step or 0
+        if best and best.is_open and (metric := best.earlier_choice()):
+            checkpointer.follow(best.settle(metric))
+        if best:
+            best.announce(checkpointer.history, step)
+        own = checkpointer.history.at(step)
+        if own is None or str(own.path) != str(resumed.path):
+            self._hub.pop_info("keep_ckpt_ids")  # Those are another directory's files.
+            return
+        self._saved = step
+        self._hub.update_info("last_ckpt", str(own.path))
+        if self._hook.max_keep_ckpts > 0 and (listed := self._hub.get_info("keep_ckpt_ids")):
+            checkpointer.adopt(listed)
+
+    def save(
+        self, step: int, scores: Mapping[str, Any] | None = None, *, only_if_best: bool = False
+    ) -> None:
+        hook, hub = self._hook, self._hub
+        before = {key: hub.get_info(key) for key in ("last_ckpt", "keep_ckpt_ids")}
+        path = _files.joined(self._folder, self.checkpointer.layout.name(step))
+        hub.update_info("last_ckpt", path)
+        if hook.max_keep_ckpts > 0:  # For the stock hook, should it resume this run.
+            kept = [kept for kept in before["keep_ckpt_ids"] or () if kept < step]
+            hub.update_info("keep_ckpt_ids", [*kept, step][-hook.max_keep_ckpts :])
+        meta = self._meta.now()
+        meta["sampler_seed"] = getattr(_progress.sampler_of(self._runner), "seed", None)
+        meta["validated"] = scores is not None
+        saved = self.checkpointer.save(step, scores, {"meta": meta}, only_if_best=only_if_best)
+        if saved and os.path.basename(saved.path) == os.path.basename(path):
+            self._saved, hook.last_ckpt = step, path
+            return
+        for key, value in before.items():
+            hub.pop_info(key) if value is None else hub.update_info(key, value)
+
+    def validated(self, step: int, metrics: Mapping[str, Any]) -> None:
+        checkpointer, best = self.checkpointer, self._best
+        if not (scores := {name: value for name, value in metrics.items() if _is_score(value)}):
+            logger.warning("Validation gave no scores, so step %d is not ranked.", step)
+            return
+        if best and best.is_open:
+            checkpointer.follow(best.settle(next(iter(scores))))
+        again, self._scored = self._scored == step, step
+        if again and not self._wins(checkpointer.tracks, step, scores):
+            return  # Other weights under the same number, as when the hook counts the wrong unit.
+        if checkpointer.due():
+            self.save(step, scores)
+        # The stock hook saves a step again when it wins, so that the file has the new best score.
+        elif self._saved == step and not (
+            again or (best and self._wins(best.tracks, step, scores))
+        ):
+            checkpointer.record_metrics(step, scores)
+        elif checkpointer.tracks:
+            self.save(step, scores, only_if_best=True)
+
+    def _wins(self, tracks: Any, step: int, scores: Mapping[str, Any]) -> bool:
+        history = self.checkpointer.history
+        return any(
+            track.beats(float(scores[track.metric]), track.so_far(history, up_to=step))
+            for track in tracks
+            if track.metric in scores
+        )
+
+    def finish(self) -> None:
+        hook = self._hook
+        with self.checkpointer as checkpointer:
+            checkpointer.wait()
+            if hook.published_keys is None or not is_main_process() or not checkpointer.history:
+                return
+            history, best = checkpointer.history, self._best
+            last = history.at(self._saved) if hook.save_last and self._saved is not None else None
+            paths = [str(last.path)] if last else []
+            if best:
+                paths += [path for _, path in best.files(best.tracks, history, history[-1].step)]
+            for path in paths:
+                _files.publish(path, hook.published_keys, hook.sources.storage_options)
+
+
+def _scheduled(scheduler: Any) -> list[dict[str, Any]]:
+    """The values that a scheduler sets, in each parameter group."""
+    names = {scheduler.param_name, *(["betas"] if scheduler.param_name == "momentum" else [])}
+    names |= {f"initial_{name}" for name in names}
+    return [
+        {n: group[n] for n in names if n in group} for group in scheduler.optimizer.param_groups
+    ]
+
+
+def _is_score(value: Any) -> bool:
+    """Evaluators also return tables, text and None."""
+    if hasattr(value, "shape"):
+        return all(size == 1 for size in value.shape) and isinstance(value.item(), numbers.Real)
+    return isinstance(value, numbers.Real)
