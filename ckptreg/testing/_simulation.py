@@ -1,0 +1,163 @@
+"""A run with no bytes: the core's own naming and pruning, over a store that holds nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from ckptreg._errors import ConfigError
+from ckptreg._formats.blob import Blob
+from ckptreg._policy.layout import Layout
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.retention import Verdict
+from ckptreg._policy.scores import as_metrics, mistyped_metric
+from ckptreg._policy.specs import PluginSpec
+from ckptreg._run import names, pruning
+from ckptreg._run.draft import Position, draft_save
+from ckptreg._run.files import Files
+from ckptreg._storage.store import Item, Store
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """What a run would leave behind.
+
+    Attributes:
+        kept: The steps that still have a checkpoint, oldest first.
+        deleted: For each other step, the step after whose save it went.
+        files: Each name in the directory, links included, and the step that it holds.
+        verdicts: Why each checkpoint is there, as ``Checkpointer.explain`` would say.
+    """
+
+    kept: list[int]
+    deleted: dict[int, int]
+    files: dict[str, int]
+    verdicts: list[Verdict]
+
+
+def simulate(
+    plugins: Iterable[PluginSpec],
+    steps: Iterable[int],
+    scores: Mapping[str, Sequence[float | None]] | None = None,
+    *,
+    layout: Layout | None = None,
+    late: bool = False,
+    seconds_per_step: float = 1.0,
+) -> Simulation:
+    """Save each of ``steps`` under a policy, with no I/O. Of the hooks, only ``should_keep`` runs.
+
+    Args:
+        plugins: As for a ``Checkpointer``.
+        steps: The steps that are saved, in increasing order.
+        scores: For each metric, one score for each of ``steps``. None is no score.
+        layout: As for a ``Checkpointer``.
+        late: Scores arrive after their save, as with ``record_metrics``.
+        seconds_per_step: A checkpoint's ``time`` is its step times this.
+    """
+    registry, steps = Plugins(plugins), list(steps)
+    layout = registry.layout(layout)
+    if layout.latest_kind == "pointer":  # It holds no step, and may be outside the directory.
+        layout = replace(layout, latest=None)
+    files = _PaperFiles(_NoStore(), layout, registry, adopt=False)
+    deleted: dict[int, int] = {}
+    for step, metrics in _saves(steps, scores or {}):
+        before = {step, *(checkpoint.step for checkpoint in files.history)}
+        if problem := mistyped_metric(files.tracks, metrics, files.history, step):
+            raise ConfigError(problem.partition(" The step is saved")[0])
+        files.save(step, {} if late else metrics, time=step * seconds_per_step)
+        if late and metrics:
+            files.score(step, metrics)
+            files.settle()
+        deleted.update(dict.fromkeys(before - {kept.step for kept in files.history}, step))
+    kept = [checkpoint.step for checkpoint in files.history]
+    return Simulation(kept, dict(sorted(deleted.items())), files.listing(), pruning.judge(files))
+
+
+def _saves(
+    steps: Sequence[int], scores: Mapping[str, Sequence[float | None]]
+) -> Iterable[tuple[int, dict[str, float]]]:
+    for previous, step in pairwise([-1, *steps]):
+        if not hasattr(step, "__index__") or step <= previous:
+            raise ConfigError(f"steps must be whole numbers that rise from 0 or more: {step!r}.")
+    if not isinstance(scores, Mapping) or not all(
+        isinstance(metric, str) and hasattr(values, "__len__") for metric, values in scores.items()
+    ):
+        raise ConfigError("scores must map metrics to lists, as in {'accuracy': [0.1, 0.4]}.")
+    for metric, values in scores.items():
+        if len(values) != len(steps):
+            raise ConfigError(f"{metric!r} has {len(values)} scores for {len(steps)} steps.")
+    for index, step in enumerate(steps):
+        yield int(step), as_metrics({metric: values[index] for metric, values in scores.items()})
+
+
+class _PaperFiles(Files):
+    """Does what ``Directory`` does at a save, less the reading and writing."""
+
+    def save(self, step: int, metrics: Mapping[str, float], time: float) -> None:
+        draft = draft_save(
+            self.catalog,
+            Position(),
+            step,
+            metrics,
+            only_if_best=False,
+            layout=self.layout,
+            tracks=self.tracks,
+            locate=self.store.locate,
+        )
+        self.use(draft.catalog)
+        self.add(replace(draft.file, id=None, time=time))  # With no id, it is copied unread.
+        self.settle()
+
+    def settle(self) -> None:
+        names.update(self)
+        for file, _ in pruning.doomed(self, pruning.judge(self)):
+            self.forget(file.name)
+
+    def delete(self, name: str, why: str) -> None:
+        self.forget(name)  # Without the line in the log, which would be untrue.
+
+    def listing(self) -> dict[str, int]:
+        held = {name: file.step or 0 for name, file in self.catalog.files.items()}
+        linked = {name: held[target] for name, target in self.catalog.links.items()}
+        return dict(sorted({**held, **linked}.items(), key=lambda item: item[::-1]))
+
+
+class _NoStore(Store):
+    """Agrees to everything and keeps nothing. The catalog alone knows what there is."""
+
+    def locate(self, name: str = "") -> Path:
+        return _path(name)
+
+    def list(self, folder: str = "") -> dict[str, Item]:
+        return {}
+
+    def is_folder(self, name: str) -> bool:
+        return False
+
+    def open(self, name: str) -> Blob:
+        return Blob.of(b"", name)
+
+    def write(self, name: str, pieces: Iterable[Any], size_hint: int = 0) -> None: ...
+
+    def link(self, name: str, target: str) -> bool:
+        return True
+
+    def move_file(self, name: str, new: str) -> None: ...
+
+    def delete(self, name: str) -> None: ...
+
+    def claim(self, take_over: Callable[[], None]) -> None: ...
+
+    def release(self) -> None: ...
+
+    def is_free(self) -> bool:
+        return True
+
+
+@lru_cache(maxsize=4096)  # Every save asks again for every file's.
+def _path(name: str) -> Path:
+    return Path("simulated", name)
