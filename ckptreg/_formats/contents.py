@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,15 +43,15 @@ class Contents:
     def name(self) -> str:
         return self.blob.name
 
-    def verify(self) -> None:
+    def verify(self, advance: Callable[[int], object] = lambda size: None) -> None:
         """Read every byte against its checksum, if it has one, and keep none."""
         tensors = [leaf for leaf in leaves(self.data) if isinstance(leaf, StoredTensor)]
         with reading(self.name):
             tensors += [part.open() for t in tensors if t.kind == "sharded" for part in t.parts]
             records = [*self.records, *(s.record for t in tensors for s in t.storages())]
             for record in dict.fromkeys(records):
-                for _ in record.chunks():
-                    pass
+                for chunk in record.chunks():
+                    advance(len(chunk))
 
     def close(self) -> None:
         for blob in [self.blob, *self.others.values()]:
@@ -81,6 +81,8 @@ def reading(name: str) -> Iterator[None]:
         raise CorruptCheckpointError(f"{name} cannot be read: {error}. {way_out}") from error
     except OSError as error:  # No sign of damage: the same file may read well in a minute.
         raise StorageError.of(f"Could not read {name}", error) from error
+    except MemoryError as error:  # Nor is this, so no resume falls back because of it.
+        raise CheckpointError(f"There is not enough free memory to read {name}.") from error
     except _NONSENSE as error:
         detail = f"{type(error).__name__}: {str(error)[:120]}"
         raise CorruptCheckpointError(

@@ -201,7 +201,8 @@ class _Machine:
     def extend(self, values: list[Any]) -> None:
         target = self.stack[-1]
         if isinstance(target, Call):
-            target = target.items = target.items or []
+            target.items = target.items or []
+            target = target.items
         list.extend(target, values)
 
     def update(self, pairs: list[Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from ckptreg._policy.history import Checkpoint, History
+from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Role
 from ckptreg._run.header import FORMAT, check_format, scores_of
 
@@ -54,6 +54,7 @@ class Catalog:
     # Found by looking, and never stored: the links, and files on their way to being set aside.
     links: dict[str, str] = field(default_factory=dict)
     abandoned: dict[str, File] = field(default_factory=dict)
+    tracks: tuple[Track, ...] | None = None  # Those for which others' files have been read.
 
     def by_step(self) -> dict[int, list[File]]:
         """Each step's sound files, oldest step first. A step's first file speaks for it."""
@@ -98,16 +99,17 @@ class Catalog:
                 "reasons": self.reasons,
             }
         ).encode()
-        return b'{"format": %d, "crc32": %d, "index":\n%s\n}\n' % (FORMAT, crc32(body), body)
+        crc = crc32(body, FORMAT)  # Seeded, so that a damaged version is not taken for a newer one.
+        return b'{"format": %d, "crc32": %d, "index":\n%s\n}\n' % (FORMAT, crc, body)
 
     @classmethod
     def parse(cls, data: bytes, name: object) -> Catalog | None:
         """The catalog in an index, or None if that is damaged."""
         try:
             outer = json.loads(data)
-            if outer["crc32"] != crc32(json.dumps(outer["index"]).encode()):
+            version, index = outer["format"], outer["index"]
+            if outer["crc32"] != crc32(json.dumps(index).encode(), version):
                 return None
-            version, index = int(outer["format"]), outer["index"]
             check_format(version, name)
             return cls(
                 run=index["run"],
@@ -119,5 +121,5 @@ class Catalog:
                 policy=index["policy"],
                 reasons={int(step): reasons for step, reasons in index["reasons"].items()},
             )
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
             return None

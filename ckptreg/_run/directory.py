@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from ckptreg._errors import ConfigError, listing, warn
+from ckptreg._errors import ConfigError, DirectoryBusyError, StorageError, listing, warn
 from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
@@ -16,8 +15,10 @@ from ckptreg._run import names, pruning
 from ckptreg._run.catalog import INDEX, Catalog
 from ckptreg._run.draft import Draft, Position, draft_save
 from ckptreg._run.files import Files
-from ckptreg._run.scan import Scan, home_of
+from ckptreg._run.scan import Scan, described, home_of
 from ckptreg._storage.store import TEMPORARY, Store
+
+_RACES = 100  # How often a live writer may delete a file that a reader was about to look at.
 
 
 class Directory:
@@ -37,7 +38,8 @@ class Directory:
         self.tracks = self.files.tracks
         self.position = Position()
         self._take_over = take_over or self.release
-        self._writing = False
+        self._claimed = False
+        self._writing = False  # Whether memory knows all that has been done to the directory.
         self.scan = self.refresh()
 
     @property
@@ -51,9 +53,12 @@ class Directory:
     def refresh(self) -> Scan:
         """Look at the directory again."""
         found = {(f.name, f.fingerprint): f for f in self.catalog.files.values() if f.damage}
-        self.scan = Scan(
-            self.store, self.layout, self.tracks, self.catalog if self._writing else None
-        )
+        for _ in range(_RACES):
+            known = self.catalog if self._writing else None
+            self.scan = Scan(self.store, self.layout, self.tracks, known)
+            # What took that file's place is not in the listing, and must not be missed.
+            if not self.scan.raced or self.store.list() == self.scan.items:
+                break
         catalog = self.scan.catalog
         # A scan reads no tensors, so it would forget the damage that a load has found in them.
         catalog.files = {n: found.get((n, f.fingerprint), f) for n, f in catalog.files.items()}
@@ -61,7 +66,7 @@ class Directory:
         return self.scan
 
     def release(self) -> None:
-        self._writing = False
+        self._claimed = self._writing = False
         self.store.release()
 
     def resumed_at(self, step: int | None, *, inherited: dict[str, float], pin: bool) -> None:
@@ -95,7 +100,8 @@ class Directory:
     def note(self, draft: Draft) -> None:
         """Keep the scores of a step that turned out not to need a file."""
         step, catalog = draft.header.step, draft.catalog
-        if catalog.abandoned:  # Only a new file may push old ones aside.
+        # Only a new file may push old ones aside, or take the scores of one from an earlier run.
+        if catalog.abandoned or (self.position.step != step and self.history.at(step)):
             self.position.scores[step] = draft.header.metrics
             self.position.step = draft.header.follows
             return
@@ -109,10 +115,11 @@ class Directory:
         self.store.claim(self._take_over)
         with self._changing():
             self.files.prepare_for(draft, folder=folder)
+            self.position.attempt = draft.file
             write(name)
             self.files.use(draft.catalog)
             self.files.add(replace(draft.file, folder=folder))
-            self.position.step, self.position.scores = step, {}
+            self._arrive(step)
             self._settle()
             checkpoint = self._notify(step)
             pruning.prune(self.files)
@@ -155,6 +162,7 @@ class Directory:
         """Apply the policy now, with no save."""
         self.claim()
         with self._changing():
+            pruning.verify_newest(self.files)
             pruning.prune(self.files)
 
     def tidy(self) -> None:
@@ -166,27 +174,39 @@ class Directory:
         same = not self.scan.indexed or self.catalog.policy.get("names") == self._policy()["names"]
         sound = not any(file.damage for file in self.catalog.files.values())
         repair = ours and same and sound and (self._leftovers() or names.are_stale(self.files))
-        if not (repair or self.position.pins) or not self.store.is_free():
-            return
-        was_writing = self._writing
-        self.claim()
+        claimed = self._claimed
         try:
-            if repair:
-                self._settle()
-            self._write_index(keep_policy=True)
+            if (repair or self.position.pins) and self.store.is_free():
+                self.claim()
+                with self._changing(keep_policy=True):
+                    if repair:
+                        self._settle()
+        except DirectoryBusyError:
+            return  # A writer has come since, and it tidies.
+        except StorageError as error:  # The state is loaded, and a full disk must not undo that.
+            warn(f"The resume stands, but tidying up is left to the next save. {error}")
         finally:
-            if not was_writing:
+            if self._claimed and not claimed:
                 self.release()
 
     def claim(self) -> None:
         """Become the writer, or check that this still is, and look at the directory."""
         self.store.claim(self._take_over)
-        first = not self._writing
+        self._claimed, first = True, not self._writing
         self.refresh()
-        self._writing = True
+        attempt = self.position.attempt
+        if attempt and any(file.id == attempt.id for file in self.catalog.files.values()):
+            self._arrive(attempt.step)
         if first:
             for name in self._leftovers():
                 self.store.delete(name)
+            # Now, since the next index will no longer show that a going back was cut off.
+            if self.catalog.abandoned:
+                self._settle()
+        self._writing = True
+
+    def _arrive(self, step: int | None) -> None:
+        self.position.step, self.position.scores, self.position.attempt = step, {}, None
 
     def _leftovers(self) -> list[str]:
         return [
@@ -194,10 +214,10 @@ class Directory:
         ] + self.scan.unfinished
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _changing(self, *, keep_policy: bool = False) -> Iterator[None]:
         try:
             yield
-            self._write_index()
+            self._write_index(keep_policy=keep_policy)
         except BaseException:
             self._writing = False  # The disk, not memory, now says how far the change got.
             raise
@@ -228,8 +248,7 @@ class Directory:
             )
 
     def _policy(self) -> dict[str, object]:
-        named = {"layout": asdict(self.layout), "tracks": [asdict(t) for t in self.tracks]}
-        return {"names": json.loads(json.dumps(named)), "plugins": list(self.plugins.by_name)}
+        return {"names": described(self.layout, self.tracks), "plugins": list(self.plugins.by_name)}
 
     def _write_index(self, *, keep_policy: bool = False) -> None:
         if not (keep_policy and self.catalog.policy):

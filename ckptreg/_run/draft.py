@@ -26,6 +26,7 @@ class Position:
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     inherited: dict[int, dict[str, float]] = field(default_factory=dict)
     pins: set[int] = field(default_factory=set)
+    attempt: File | None = None  # A save that failed, perhaps with its file already in place.
 
 
 @dataclass
@@ -75,7 +76,10 @@ def draft_save(
     history = catalog.history(locate)
     won = [t for t in tracks if t.keep and (best := t.winner(history)) and best.step == step]
     named = [track for track in best_owners(layout, tracks) if track in won]
-    alone = not (layout.best_omits or (replacing and later))
+    # A best file that stands alone is whole, so where bests omit entries only the first ones may.
+    numbered = any(f.role == "numbered" for f in catalog.files.values() if f is not file)
+    replaced = replacing and any(f.role != "best" for f in later)
+    alone = not ((layout.best_omits and numbered) or replaced)
     if only_if_best and named and layout.best_kind == "file" and alone:
         del catalog.files[file.name]
         name = str(layout.best_name(named[0].metric, step))

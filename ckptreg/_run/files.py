@@ -91,8 +91,12 @@ class Files:
             self._copy_aside(old)
             if old.folder != folder:  # One cannot be renamed over the other.
                 self.store.delete(name)
-        elif old and old.role != "numbered" and (spare := self.make_room(name, draft.history)):
-            after.files[spare.name] = spare
+        elif old and old.role != "numbered":
+            both = after.copy()  # The old file is judged beside the new one.
+            both.files[""] = old
+            same_step = old.step == draft.file.step and not old.damage
+            if not same_step and (spare := self.make_room(name, both.history(self.store.locate))):
+                after.files[spare.name] = spare
 
     def make_room(self, name: str, history: History | None = None) -> File | None:
         """Before a latest or best name is replaced, rescue what only it holds, if that matters."""
@@ -131,9 +135,9 @@ class Files:
         )
 
     def _is_needed(self, step: int, history: History) -> bool:
-        checkpoint = history.at(step) or self.history.at(step)
-        best = any(t.keep and t.winner(history) == checkpoint for t in self.tracks)
+        checkpoint = history.at(step)
         assert checkpoint is not None
+        best = any(t.keep and t.winner(history) == checkpoint for t in self.tracks)
         return (
             best or step in self.catalog.pins or verdict(self.plugins, checkpoint, history).needed
         )

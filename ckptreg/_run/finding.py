@@ -23,6 +23,7 @@ def newest_sound(directory: Directory) -> File | None:
         return files[0]
     if damage := [file.damage for file in directory.catalog.files.values() if file.damage]:
         lines = "\n".join(f"  {line}" for line in damage[:8])
+        directory.catalog.files.clear()  # The next call looks again: one may have been restored.
         raise CorruptCheckpointError(
             f"No checkpoint in {where} is sound:\n{lines}\nRestore one from a copy or, to start "
             "afresh, move them out of the directory."

@@ -50,6 +50,16 @@ def header_of(contents: Contents) -> Header | None:
         for name, value in vars(header).items():
             if name != "follows" and not isinstance(value, type(getattr(blank, name))):
                 raise MalformedError(f"its header's {name} is of the wrong type")
+        ranks = [rank for rank in header.ranks if rank is not None]
+        texts = [*header.keys, *header.keys.values(), *header.state.get("modules", ())]
+        tables = [*ranks, *(rank.get("state", {}) for rank in ranks)]
+        tables.append(header.state.get("parameters", {}))
+        if not (
+            0 <= header.step < 2**63
+            and all(isinstance(text, str) for text in [*texts, *header.state.get("names", ())])
+            and all(isinstance(table, dict) for table in tables)
+        ):
+            raise MalformedError("its header is not as ckptreg writes it")
         header.follows = None if header.follows is None else int(header.follows)
         header.pins = [int(step) for step in header.pins]
         header.metrics = scores_of(header.metrics)

@@ -138,6 +138,14 @@ def _outdated(files: Files) -> list[str]:
     names = [name for name, target in catalog.links.items() if target not in catalog.files]
     names = [name for name in names if layout.match(catalog.links[name])]
     for track in best_owners(layout, files.tracks):
+        # Going back can put a checkpoint with no score under the name that a best link leads to.
+        for name, target in catalog.links.items():
+            file = catalog.files.get(target)
+            ours = file and file.run == catalog.run and file.step not in catalog.pins
+            step = (file and file.step) or 0
+            unscored = track.metric not in catalog.scores.get(step, {})
+            if ours and unscored and layout.best_name(track.metric, step) == name:
+                names.append(name)
         if "{step" in str(layout.best) and (best := track.winner(files.history)):
             for name in [
                 *catalog.links,

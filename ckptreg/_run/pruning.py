@@ -57,6 +57,18 @@ def prune(files: Files) -> None:
             files.delete(file.name, f"not kept by {' or '.join(verdict.reasons)}")
 
 
+def verify_newest(files: Files) -> None:
+    """Before pruning with no new file, see that the one which is left to resume from is sound."""
+    while file := newest(files):
+        try:
+            with open_in(files.store, file.name, folder=file.folder) as contents:
+                return contents.verify()
+        except CorruptCheckpointError as error:
+            warn(f"{error} It does not count as a checkpoint.")
+            files.mark_damaged(file, str(error))
+    return None
+
+
 def _is_still(files: Files, file: File) -> bool:
     """The index knows a file by name and size only, which is too little to delete it on."""
     try:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
@@ -17,6 +19,8 @@ from ckptreg._run.catalog import INDEX, Catalog, File
 from ckptreg._run.header import Header, header_of
 from ckptreg._storage.sources import open_in
 from ckptreg._storage.store import Item, Store
+
+_OUR_PART = re.compile(r"[0-9a-f]{12}_\d+\.distcp")
 
 
 def home_of(store: Store) -> str:
@@ -40,11 +44,17 @@ def best_owners(layout: Layout, tracks: Sequence[Track]) -> list[Track]:
     return list(kept.values())[: None if "{metric}" in (layout.best or "") else 1]
 
 
+def described(layout: Layout, tracks: Sequence[Track]) -> Any:
+    """The part of a policy that decides names, as the index stores it."""
+    return json.loads(json.dumps({"layout": asdict(layout), "tracks": [*map(asdict, tracks)]}))
+
+
 class Scan:
     """One look at a directory.
 
     ``known`` is a writer's own catalog, which nothing but a person can have outdated. Without
     one, the index is a hint: a crash may have come between a file and its entry.
+    ``raced`` says that a file went between being listed and being opened.
     """
 
     def __init__(
@@ -52,22 +62,25 @@ class Scan:
     ) -> None:
         self._store, self._layout, self._tracks = store, layout, tracks
         self.items = store.list()
+        self.raced = False
         index = known or self._read_index()
         self.indexed = index is not None
         self._before = index.files if index else {}
-        self.catalog = replace(index or Catalog(), files={}, links={})
+        self.catalog = replace(index or Catalog(), files={}, links={}, tracks=tuple(tracks))
         self.unfinished: list[str] = []
         self._new: list[tuple[File, Header | None, dict[str, float]]] = []
-        newest = max((file.step or 0 for file in self._before.values()), default=0)
-        for name, item in self.items.items():
-            file = self._before.get(name)
-            if file and (known or (file.role == "numbered" and file.step != newest)):
-                unchanged = (file.size, file.folder) == (item.size, item.folder)
-                if unchanged and item.target is None and (known or layout.match(name)):
-                    self.catalog.files[name] = file
-                    continue
-            if name not in self.catalog.abandoned and (match := layout.match(name)):
-                self._look_at(name, item, match)
+        # Which best scores others' files hold depends on the tracks that they are read for.
+        self._retracked = (
+            known.tracks != self.catalog.tracks
+            if known
+            else self.catalog.policy.get("names") != described(layout, tracks)
+        )
+        trusted = self._trusted(writer=known is not None)
+        self.catalog.files.update(trusted)
+        self._look_at_all(name for name in self.items if name not in trusted)
+        run, serial = self.catalog.run, self.catalog.serial
+        if any(h and h.run == run and h.serial > serial + 1 for _, h, _ in self._new):
+            self._look_at_all(trusted)  # The index is older than one crash explains.
         if not self.indexed:
             self._recognise_run()
         for file, header, bests in sorted(self._new, key=self._age):
@@ -89,10 +102,33 @@ class Scan:
     def _read_index(self) -> Catalog | None:
         if INDEX not in self.items:
             return None
-        index = Catalog.parse(self._store.read(INDEX), self._store.locate(INDEX))
+        try:
+            index = Catalog.parse(self._store.read(INDEX), self._store.locate(INDEX))
+        except NotFoundError:
+            return None
         if index is None:
             warn(f"{self._store.locate(INDEX)} is damaged, and is rebuilt from the checkpoints.")
         return index
+
+    def _trusted(self, *, writer: bool) -> dict[str, File]:
+        """The files that need not be opened. An unfinished change may have replaced the others."""
+        newest = max((file.step or 0 for file in self._before.values()), default=0)
+        return {
+            name: file
+            for name, file in self._before.items()
+            if (item := self.items.get(name))
+            and (file.size, file.folder, None) == (item.size, item.folder, item.target)
+            and not (self._retracked and file.run != self.catalog.run)
+            and (
+                writer
+                or (file.role == "numbered" and file.step != newest and self._layout.match(name))
+            )
+        }
+
+    def _look_at_all(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.catalog.abandoned and (match := self._layout.match(name)):
+                self._look_at(name, self.items[name], match)
 
     def _look_at(self, name: str, item: Item, match: Match) -> None:
         inside = item.target in self.items or item.size < 0
@@ -100,16 +136,23 @@ class Scan:
             if match.role != "numbered":
                 self.catalog.links[name] = item.target
             return
-        if item.folder and MANIFEST not in (parts := self._store.list(name)):
-            if parts and all(part.endswith((".distcp", ".metadata")) for part in parts):
-                self.unfinished.append(name)
-            return
         file = File(name, match.role, match.step, item.size, item.folder)
         try:
+            if item.folder and MANIFEST not in (parts := self._store.list(name)):
+                shards = parts.keys() - {".metadata"}
+                if name in self._before or not all(map(_OUR_PART.fullmatch, shards)):
+                    raise CorruptCheckpointError(
+                        f"{self._store.locate(name)} is a folder with no {MANIFEST}: it has lost "
+                        "that, or ckptreg did not write it."
+                    )
+                self.unfinished += [name] if shards else []
+                return
             with open_in(self._store, name, folder=item.folder) as contents:
                 header, data = header_of(contents), contents.data
         except NotFoundError:
-            return  # The writer has deleted it since the listing.
+            self.catalog.files.pop(name, None)
+            self.raced = True
+            return
         except CorruptCheckpointError as error:
             before = self._before.get(name)
             step = before.step if before and match.step is None else match.step
@@ -123,11 +166,13 @@ class Scan:
             file = replace(file, step=step)
         elif match.step is None:
             file = replace(file, damage=f"{self._store.locate(name)} does not record its step.")
-        before = self._before.get(name)
+        before, foreign = self._before.get(name), not header or header.run != self.catalog.run
         if before and replace(file, run=before.run) == before:
             file = before  # It may have been adopted.
         self.catalog.files[name] = file
-        if not file.damage and before != file:
+        if before and before.id != file.id and match.role == "numbered" and not file.damage:
+            self.catalog.scores.pop(before.step or 0, None)  # They were another file's.
+        if not file.damage and (before != file or (self._retracked and foreign)):
             self._new.append((file, header, read_bests(data, self._tracks)))
 
     def _age(self, found: tuple[File, Header | None, Any]) -> tuple[Any, ...]:
@@ -162,12 +207,13 @@ class Scan:
             catalog.serial = header.serial  # The index has not heard of this save.
             if self.indexed:
                 self._go_back(header)
-            catalog.scores.update(header.scores)
+            catalog.scores.update({**header.scores, step: {}})
             catalog.pins = set(header.pins) | (catalog.pins if self.indexed else set())
         if bests and (header is None or header.run != catalog.run):
             catalog.inherited[step] = {**catalog.inherited.get(step, {}), **bests}
         if header:
-            catalog.scores[step] = {**catalog.scores.get(step, {}), **header.metrics}
+            if self._before.get(file.name) != file:  # Else its late scores are known, and stand.
+                catalog.scores[step] = {**catalog.scores.get(step, {}), **header.metrics}
         elif file.role == "best":  # Its best so far is its own score.
             for track in best_owners(self._layout, self._tracks):
                 named = self._layout.best_name(track.metric, step) == file.name
@@ -183,7 +229,10 @@ class Scan:
             best = match is not None and match.role == "best"
             if not (best and file and file.run == catalog.run and file.step is not None):
                 continue
-            if not catalog.scores.get(file.step):
+            owners = best_owners(self._layout, self._tracks)
+            named = (t for t in owners if self._layout.best_name(t.metric, file.step) == name)
+            scores = catalog.scores.get(file.step, {})
+            if not scores or any(track.metric not in scores for track in named):
                 catalog.pins.add(file.step)
                 warn(
                     f"The score of step {file.step}, the best in {self._store.locate()}, was lost "

@@ -28,6 +28,7 @@ _UNSUPPORTED = (
     errno.ENOTSUP,
     errno.EOPNOTSUPP,
 )
+_RACES = 100
 _WAY_OUT = {
     errno.ENOSPC: "Earlier checkpoints are intact; free some space and save again.",
     errno.EDQUOT: "Earlier checkpoints are intact; free some space and save again.",
@@ -47,11 +48,16 @@ class LocalStore(Store):
 
     def list(self, folder: str = "") -> dict[str, Item]:
         with self._doing("list", folder):
-            try:
-                with os.scandir(self.locate(folder)) as entries:
-                    return {entry.name: item for entry in entries if (item := _item(entry))}
-            except FileNotFoundError:
-                return {}
+            for _ in range(_RACES):
+                try:
+                    with os.scandir(self.locate(folder)) as entries:
+                        items = {entry.name: _item(entry) for entry in entries}
+                except FileNotFoundError:
+                    return {}
+                # If a writer has just removed a file, its successor may have come too late.
+                if all(item or name.startswith(TEMPORARY) for name, item in items.items()):
+                    break
+            return {name: item for name, item in items.items() if item}
 
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(self.locate(name))
@@ -76,7 +82,7 @@ class LocalStore(Store):
             try:
                 os.symlink(target, temporary)
             except OSError as error:
-                if error.errno in _UNSUPPORTED:
+                if error.errno in (*_UNSUPPORTED, errno.EIO):  # SMB shares say it that way.
                     return False
                 raise
             _rename(temporary, self.locate(name))
