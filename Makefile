@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-onedl test-mmseg test-mmcv lint
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -13,14 +13,39 @@ test: .venv/ready
 test-slow: .venv/ready
 	$(BIN)/pytest -n 2 -m slow
 
+test-onedl: .venv-onedl/ready
+	.venv-onedl/bin/python -m pytest -n 2 tests/mmengine_hook
+
+test-mmseg: .venv-mmseg/ready
+	.venv-mmseg/bin/python -m pytest tests/mmengine_hook/test_configs.py tests/swin_to_mm -k mmseg
+
+test-mmcv: .venv-mmcv/ready
+	.venv-mmcv/bin/python -m pytest tests/mmcv_hook
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # torch brings its own dependencies, which differ by platform. All else is pinned in full.
-.venv/ready: pyproject.toml requirements/torch.txt requirements/dev.txt
+.venv/ready: pyproject.toml requirements/torch.txt requirements/dev.txt requirements/compat.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements/torch.txt
-	$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt -e .
+	$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt -r requirements/compat.txt -e .
+	touch $@
+
+# A layer over .venv, which saves a second torch. Its own packages hide those of the same name.
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv-%/ready: requirements/%.txt .venv/ready
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps -r $<
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/base.pth"
+	touch $@
+
+# mmcv 1.7.2 builds only with an older setuptools, which mmcv-base.txt holds.
+.venv-mmcv/ready: requirements/torch.txt requirements/mmcv-base.txt requirements/mmcv.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet -r requirements/torch.txt
+	$(@D)/bin/pip install --quiet --no-deps -r requirements/mmcv-base.txt -e .
+	$(@D)/bin/pip install --quiet --no-deps --no-build-isolation -r requirements/mmcv.txt
 	touch $@

@@ -21,7 +21,7 @@ from ckptreg.integrations.mmengine._log import logger
 
 POINTER = "last_checkpoint"
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s'\"]*@")
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s'\"]*@|(?<=[\w/])\?[\w.%-]+=[^\s'\"]*")
 
 
 def layout(filename_tmpl: str, *, by_epoch: bool, pointer: str = POINTER) -> ckptreg.Layout:
@@ -61,7 +61,7 @@ class Meta:
     def __init__(self, runner: Runner, storage_options: Mapping[str, Any] | None) -> None:
         self._runner, hub = runner, runner.message_hub
         self._version = hub.get_info("mmengine_version") or mmengine.__version__ + get_git_hash()
-        self.cfg: str = _URL_PASSWORD.sub("", hub.get_info("cfg") or runner.cfg.pretty_text)
+        self.cfg: str = _URL_SECRETS.sub("", hub.get_info("cfg") or runner.cfg.pretty_text)
         for secret in _secrets(storage_options or {}):
             self.cfg = self.cfg.replace(repr(secret), "'***'")
 

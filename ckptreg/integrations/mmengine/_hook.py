@@ -34,6 +34,9 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         storage_options: For fsspec, where ``out_dir`` or a source is a URL.
     """
 
+    out_dir: Any
+    sources: Sources
+
     def __init__(
         self,
         *args: Any,
@@ -128,7 +131,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
                 "Give MMEngineHook as default_hooks.checkpoint, not in custom_hooks."
             )
         _log.forward_to(runner.logger)
-        self.sources.serve_scheme()
+        self.sources.serve_scheme(runner.model)
         if crashed := self._training:
             self._training = None
             crashed.checkpointer.close()
@@ -138,7 +141,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
 
     def load_for_training(self, runner: Runner) -> None:
         self._training = training = Training(self, runner)
-        self.out_dir = training.checkpointer.directory
+        self.out_dir = str(training.checkpointer.directory)
         _log.logger.info("Checkpoints will be saved to %s.", self.out_dir)
         try:
             if not (self._hands_off or runner.iter):
@@ -202,6 +205,11 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
 
     def after_run(self, runner: Runner) -> None:
         _log.forward_to(None)
+        if _private.load_from(runner) and not self._has_weights:
+            raise ckptreg.ConfigError(
+                "load_from was never loaded, so these results mean nothing. Have the custom loop "
+                "call the hook point before_train, before_val or before_test."
+            )
 
 
 class _First(Hook):  # type: ignore[misc]

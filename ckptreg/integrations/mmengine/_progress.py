@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from mmengine.runner import IterBasedTrainLoop, Runner
 from ckptreg import GlobalRNG
 from ckptreg.integrations.mmengine import _private
 from ckptreg.integrations.mmengine._log import logger
+from ckptreg.integrations.mmengine._state import follows_scores
 
 
 def counts_epochs(runner: Runner) -> bool:
@@ -29,11 +30,15 @@ def restore(runner: Runner, meta: Mapping[str, Any]) -> None:
     _private.set_progress(loop, meta["epoch"], meta["iter"])
     runner.optim_wrapper.initialize_count_status(runner.model, loop.iter, loop.max_iters)
     _restore_seeds(runner, meta)
-    stored, live = meta.get("dataset_meta"), getattr(loop.dataloader.dataset, "metainfo", None)
-    classes = [m.get("classes") if isinstance(m, Mapping) else None for m in (stored, live)]
-    if all(isinstance(c, list | tuple) for c in classes) and len({repr([*c]) for c in classes}) > 1:
+    live = getattr(loop.dataloader.dataset, "metainfo", None)
+    if _classes(meta.get("dataset_meta")) != _classes(live):
         logger.warning("The checkpoint was trained on other classes than this dataset has.")
     logger.info("resumed epoch: %d, iter: %d", loop.epoch, loop.iter)
+
+
+def _classes(metainfo: Any) -> Any:
+    classes = metainfo.get("classes") if isinstance(metainfo, Mapping) else None
+    return [*map(str, classes)] if isinstance(classes, list | tuple) else None
 
 
 def _restore_seeds(runner: Runner, meta: Mapping[str, Any]) -> None:
@@ -79,16 +84,35 @@ def validate_again(runner: Runner) -> None:
     runner.val_loop.run()
 
 
-def catch_up(runner: Runner, schedulers: Iterable[Any]) -> None:
-    """Step new schedulers through the part of the run that is over."""
-    stepping = [s for s in schedulers if not getattr(s, "need_val_args", False)]
-    per_epoch = len(runner.train_dataloader) if counts_epochs(runner) else 0
-    for done in range(1, runner.iter + 1 if stepping else 0):
-        ends_epoch = per_epoch and done % per_epoch == 0 and done // per_epoch <= runner.epoch
-        for by_epoch in (False, True) if ends_epoch else (False,):
-            for scheduler in stepping:
-                if scheduler.by_epoch == by_epoch:
-                    scheduler.step()
+class FreshSchedule:
+    """Schedulers as they were built, for a resume that leaves them out."""
+
+    def __init__(self, schedulers: Mapping[str, Any]) -> None:
+        self._schedulers = {n: s for n, s in schedulers.items() if not follows_scores(s)}
+        self._starts = {name: _scheduled(s) for name, s in self._schedulers.items()}
+
+    def catch_up(self, runner: Runner, skipped: Container[str]) -> None:
+        """Step those that were skipped through the part of the run that is over."""
+        behind = {name: s for name, s in self._schedulers.items() if name in skipped}
+        for name, scheduler in behind.items():
+            groups = scheduler.optimizer.param_groups
+            for group, start in zip(groups, self._starts[name], strict=True):
+                group.update(start)
+        per_epoch = len(runner.train_dataloader) if counts_epochs(runner) else 0
+        for done in range(1, runner.iter + 1 if behind else 0):
+            ends_epoch = per_epoch and done % per_epoch == 0 and done // per_epoch <= runner.epoch
+            for by_epoch in (False, True) if ends_epoch else (False,):
+                for scheduler in behind.values():
+                    if scheduler.by_epoch == by_epoch:
+                        scheduler.step()
+
+
+def _scheduled(scheduler: Any) -> list[dict[str, Any]]:
+    """The values that a scheduler sets, in each parameter group."""
+    names = {scheduler.param_name, *(["betas"] if scheduler.param_name == "momentum" else [])}
+    names |= {f"initial_{name}" for name in names}
+    groups = scheduler.optimizer.param_groups
+    return [{name: group[name] for name in names if name in group} for group in groups]
 
 
 class Generators:
@@ -119,7 +143,7 @@ class Generators:
 
 
 class _Skipping:
-    """Stands in for a loop's batches while it skips those it has had, since no hook sees that end."""
+    """Stands in for a loop's batches while it skips the old ones, since no hook sees that end."""
 
     def __init__(self, loop: Any, then: Callable[[], None]) -> None:
         self._loop, self._batches, self._then = loop, loop.dataloader_iterator, then

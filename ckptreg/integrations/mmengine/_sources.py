@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from mmengine import runner as zoo
 from mmengine.dist import all_gather_object
 from mmengine.runner import CheckpointLoader, Runner
+from torch import nn
 
 import ckptreg
 from ckptreg.integrations.mmengine import _private, _state
 from ckptreg.integrations.mmengine._log import logger
+
+Source = str | os.PathLike[str]
 
 SCHEME = "ckptreg://"
 _ZOOS = {
@@ -30,7 +34,7 @@ _BACKBONE_ONLY = [
 ]
 
 
-def resolved(source: str | os.PathLike[str]) -> str:
+def resolved(source: Source) -> str:
     """The path or URL that a source stands for."""
     text = os.fspath(source).removeprefix(SCHEME)
     alias, _, name = text.partition("://")
@@ -50,60 +54,85 @@ class Sources:
     plugins: Sequence[Any] = ()
     storage_options: Mapping[str, Any] | None = None
 
-    def serve_scheme(self) -> None:
+    def serve_scheme(self, model: nn.Module | None = None) -> None:
         """Have ``init_cfg=dict(type="Pretrained", checkpoint="ckptreg://...")`` come here."""
-        CheckpointLoader.register_scheme(SCHEME, self.load_from_ckptreg, force=True)
+        takers = list(_takers(model)) if model else []
 
-    # mmengine logs a loader's name, less its first ten letters.
-    def load_from_ckptreg(self, filename: str, map_location: Any = None) -> dict[str, Any]:
-        weights, report = ckptreg.read_weights(
-            resolved(filename),
-            plugins=self._plugins_for(filename),
-            storage_options=self.storage_options,
-        )
-        logger.info("Read %s", report)
-        return {"state_dict": weights}
+        # mmengine logs a loader's name, less its first ten letters.
+        def load_from_ckptreg(filename: str, map_location: Any = None) -> dict[str, Any]:
+            weights, report = ckptreg.read_weights(
+                resolved(filename),
+                plugins=self._plugins_for(filename),
+                storage_options=self.storage_options,
+            )
+            logger.info("Read %s", report)
+            for source, owner, keys in takers:
+                if source == filename and keys.isdisjoint(weights):
+                    raise ckptreg.MismatchError(
+                        f"None of the {len(weights)} tensors in {filename} match the {owner} whose "
+                        f"init_cfg names it: its keys are like {min(weights, default=None)!r}. "
+                        "List a plugin that renames them."
+                    )
+            return {"state_dict": weights}
 
-    def read(self, source: str) -> Any:
+        CheckpointLoader.register_scheme(SCHEME, load_from_ckptreg, force=True)
+
+    def read(self, source: Source) -> Any:
         return ckptreg.read(resolved(source), storage_options=self.storage_options)
 
     def load(
         self,
         runner: Runner,
-        source: str,
+        source: Source,
         purpose: ckptreg.Purpose,
         *,
         key: str | None,
         strict: bool,
     ) -> None:
         """Fill the model, and make its EMA copy equal to it."""
-        model, weights = _state.model_of(runner), resolved(source)
+        model = _state.model_of(runner)
         logger.info("Loading weights for %s", "a warm start" if purpose == "init" else "evaluation")
-        failure = None
-        try:
-            if _state.load_listeners(runner):
-                weights = self.read(source)
-                _state.show_to_hooks(runner, weights, resuming=False)  # type: ignore[arg-type]
+        with on_all_ranks():
+            entries = self.read(source) if _state.load_listeners(runner) else None
+            if entries is not None:
+                _state.show_to_hooks(runner, entries, resuming=False)
             ckptreg.load_weights(
                 model,
-                weights,
+                resolved(source) if entries is None else entries,
                 plugins=self._plugins_for(source),
                 purpose=purpose,
                 key=key,
                 strict=strict,
                 storage_options=self.storage_options,
             )
-        except Exception as error:
-            failure = str(error)
-            raise
-        finally:
-            failures = all_gather_object(failure)  # Or the other ranks would wait for this one.
-        for rank, failure in enumerate(failures):
-            if failure is not None:
-                raise ckptreg.CheckpointError(f"Rank {rank} could not load its weights: {failure}")
         if (ema := _state.ema_of(runner)) is not None:
             ema.module.load_state_dict(model.state_dict())
 
-    def _plugins_for(self, source: str) -> list[Any]:
+    def _plugins_for(self, source: Source) -> list[Any]:
         classifier = os.fspath(source).removeprefix(SCHEME).startswith("mmcls://")
         return [*(_BACKBONE_ONLY if classifier else []), *self.plugins]
+
+
+@contextmanager
+def on_all_ranks() -> Iterator[None]:
+    """Raise on every rank if one fails, or the others would wait for it."""
+    try:
+        yield
+    except Exception as error:
+        all_gather_object(str(error))
+        raise
+    for rank, failure in enumerate(all_gather_object(None)):
+        if failure is not None:
+            raise ckptreg.CheckpointError(f"Rank {rank} could not load its weights: {failure}")
+
+
+def _takers(model: nn.Module) -> Iterator[tuple[str, str, set[str]]]:
+    """For each use of the scheme: the source, the module's class, and the keys it would take."""
+    for module in model.modules():
+        init_cfg = getattr(module, "init_cfg", None)
+        for item in init_cfg if isinstance(init_cfg, list) else [init_cfg]:
+            if isinstance(item, Mapping) and str(item.get("checkpoint")).startswith(SCHEME):
+                # Backbones that do their own loading take their keys out of a whole model's.
+                prefixes = ("", "backbone.", f"{item.get('prefix') or ''}".rstrip(".") + ".")
+                keys = {prefix + key for prefix in prefixes for key in module.state_dict()}
+                yield item["checkpoint"], type(module).__name__, keys

@@ -31,8 +31,8 @@ def ema_of(runner: Runner) -> Any:
 
 def load_listeners(runner: Runner) -> list[Hook]:
     """The hooks that want to see a loaded file, less EMAHook, which would load unchecked."""
-    handled = (Hook.after_load_checkpoint, EMAHook.after_load_checkpoint)
-    return [hook for hook in runner.hooks if type(hook).after_load_checkpoint not in handled]
+    others = (hook for hook in runner.hooks if not isinstance(hook, EMAHook))
+    return [h for h in others if type(h).after_load_checkpoint is not Hook.after_load_checkpoint]
 
 
 def show_to_hooks(runner: Runner, entries: dict[str, Any], *, resuming: bool) -> None:
@@ -42,8 +42,7 @@ def show_to_hooks(runner: Runner, entries: dict[str, Any], *, resuming: bool) ->
     _private.set_resumes(runner, resuming)
     try:
         for hook in load_listeners(runner):
-            if not isinstance(hook, EMAHook):
-                hook.after_load_checkpoint(runner, checkpoint=entries)
+            hook.after_load_checkpoint(runner, checkpoint=entries)
     finally:
         _private.set_resumes(runner, before)
 
@@ -67,6 +66,15 @@ class RunnerState:
 
     def names_under(self, entry: str) -> list[str]:
         return [name for name, place in self._places.items() if place[0] == entry]
+
+    def schedulers(self) -> dict[str, Any]:
+        return {name: self.objects[name] for name in self.names_under("param_schedulers")}
+
+    def names_for(self, skip: str) -> list[str]:
+        """What goes with an item of ``skip``. Schedulers build on each other's values."""
+        if skip.partition(".")[0] == "param_schedulers":
+            return self.names_under("param_schedulers")
+        return ["ema", "ema_steps"] if skip == "ema" else self.names_under(skip) or [skip]
 
     def outgoing(self, entries: dict[str, Any]) -> None:
         states = {place: entries.pop(n) for n, place in self._places.items() if n in entries}
@@ -122,6 +130,15 @@ class RunnerState:
                     f"The checkpoint has {sorted(stored)}, but the config makes {sorted(live)}. "
                     f"Nothing was changed. To go on with the config's, pass skip=[{entry!r}]."
                 )
+        if plan.skipped.keys() >= set(self.names_under("optimizer")):
+            # A schedule's effect so far is in the optimizer, so it has to be brought about again.
+            for name, scheduler in self.schedulers().items():
+                if not follows_scores(scheduler):
+                    plan.skip(name, "it is stepped up instead, for the fresh optimizer")
+
+
+def follows_scores(scheduler: Any) -> bool:
+    return bool(getattr(scheduler, "need_val_args", False))
 
 
 def has_progress(entries: Any) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 import numbers
 import os
 from collections.abc import Mapping
@@ -47,47 +49,59 @@ class Training:
         self.owes_validation = False
         self._saved: int | None = None
         self._scored: int | None = None
+        self._warm_start: str | None = None
 
     def start(self) -> None:
         """Resume, warm-start or do neither, as the config says."""
         hook, runner = self._hook, self._runner
         load_from, resume = _private.load_from(runner), _private.resumes(runner)
-        if load_from and resume and self._is_whole(hook.sources.read(load_from)):
+        if load_from and resume and self._is_whole(load_from):
             self._resume(_sources.resolved(load_from))
-        elif not ((resume or (hook.init_from and not load_from)) and self._resume(None)):
-            if source := load_from or hook.init_from:
-                hook.sources.load(runner, source, "init", key=hook.init_key, strict=hook.strict)
+            return
+        if (resume or (hook.init_from and not load_from)) and self._resume(None):
+            return
+        if source := load_from or hook.init_from:
+            hook.sources.load(runner, source, "init", key=hook.init_key, strict=hook.strict)
+            self._warm_start = _mark(source)
 
-    def _is_whole(self, entries: Any) -> bool:
-        needed = {"message_hub", "optimizer"} if self._hook.save_optimizer else {"message_hub"}
-        return _state.has_progress(entries) and needed <= entries.keys()
+    def _is_whole(self, load_from: str) -> bool:
+        """Whether this is a checkpoint to resume, and not weights for the first start."""
+        hook, entries = self._hook, None
+        with _sources.on_all_ranks():
+            try:
+                entries = hook.sources.read(load_from)
+            except ckptreg.StorageError:
+                if not self._began_with(load_from):
+                    raise
+        needed = {"message_hub", "optimizer"} if hook.save_optimizer else {"message_hub"}
+        return _state.has_progress(entries) and needed <= set(entries or ())
+
+    def _began_with(self, source: str) -> bool:
+        """A run that has had its warm start must not depend on that file any more."""
+        history, sources = self.checkpointer.history, self._hook.sources
+        entries = sources.read(history[-1].path) if history else {}
+        return bool(entries.get("meta", {}).get("warm_start") == _mark(source))
 
     def _resume(self, source: str | None) -> bool:
         runner, state, checkpointer = self._runner, self._state, self.checkpointer
-        skip = [name for entry in self._hook.skip for name in state.names_under(entry) or [entry]]
-        schedulers = {name: state.objects[name] for name in state.names_under("param_schedulers")}
-        starts = {name: _scheduled(scheduler) for name, scheduler in schedulers.items()}
+        skip = [name for item in self._hook.skip for name in state.names_for(item)]
+        schedule = _progress.FreshSchedule(state.schedulers())
         resumed = checkpointer.resume(source, skip=skip, strict=self._hook.strict)
         if resumed.step is None:
             return False
-        exact, meta = "rng" not in resumed.report.skipped, resumed.extra["meta"]
-        if exact:
+        if "rng" not in resumed.report.skipped:
             self.generators.hold()
+        meta = resumed.extra["meta"]
+        self._warm_start = meta.get("warm_start")
         self._hub_state.commit()
         _progress.restore(runner, meta)
-        if schedulers and schedulers.keys() <= resumed.report.skipped.keys():
-            for name, scheduler in schedulers.items():
-                for group, start in zip(
-                    scheduler.optimizer.param_groups, starts[name], strict=True
-                ):
-                    group.update(start)
-            _progress.catch_up(runner, schedulers.values())
+        schedule.catch_up(runner, resumed.report.skipped)
         if not self._in_step and not self._hook.by_epoch:
             logger.warning("This loop counts epochs, so it starts the interrupted one again.")
         self._pick_up_files(resumed)
         # Validation comes after the save, so its scores or its effect on the schedule may be lost.
         scored = (own := checkpointer.history.at(resumed.step)) and own.metrics
-        steers = any(getattr(s, "need_val_args", False) for s in schedulers.values())
+        steers = any(map(_state.follows_scores, state.schedulers().values()))
         lost = meta.get("validated") is False and (steers or not scored)
         self.owes_validation = bool(lost and self._in_step and _progress.validation_is_due(runner))
         return True
@@ -119,7 +133,7 @@ class Training:
             hub.update_info("keep_ckpt_ids", [*kept, step][-hook.max_keep_ckpts :])
         meta = self._meta.now()
         meta["sampler_seed"] = getattr(_progress.sampler_of(self._runner), "seed", None)
-        meta["validated"] = scores is not None
+        meta.update(validated=scores is not None, warm_start=self._warm_start)
         saved = self.checkpointer.save(step, scores, {"meta": meta}, only_if_best=only_if_best)
         if saved and os.path.basename(saved.path) == os.path.basename(path):
             self._saved, hook.last_ckpt = step, path
@@ -129,7 +143,8 @@ class Training:
 
     def validated(self, step: int, metrics: Mapping[str, Any]) -> None:
         checkpointer, best = self.checkpointer, self._best
-        if not (scores := {name: value for name, value in metrics.items() if _is_score(value)}):
+        scores = {name: math.nan if value is None else value for name, value in metrics.items()}
+        if not (scores := {name: value for name, value in scores.items() if _is_score(value)}):
             logger.warning("Validation gave no scores, so step %d is not ranked.", step)
             return
         if best and best.is_open:
@@ -170,17 +185,13 @@ class Training:
                 _files.publish(path, hook.published_keys, hook.sources.storage_options)
 
 
-def _scheduled(scheduler: Any) -> list[dict[str, Any]]:
-    """The values that a scheduler sets, in each parameter group."""
-    names = {scheduler.param_name, *(["betas"] if scheduler.param_name == "momentum" else [])}
-    names |= {f"initial_{name}" for name in names}
-    return [
-        {n: group[n] for n in names if n in group} for group in scheduler.optimizer.param_groups
-    ]
+def _mark(source: _sources.Source) -> str:
+    """Stands for a source in a file, without giving away a token in its URL."""
+    return hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
 
 
 def _is_score(value: Any) -> bool:
-    """Evaluators also return tables, text and None."""
+    """Evaluators also return tables and text."""
     if hasattr(value, "shape"):
         return all(size == 1 for size in value.shape) and isinstance(value.item(), numbers.Real)
     return isinstance(value, numbers.Real)

@@ -1,0 +1,160 @@
+"""Warm starts, evaluation, and sources other than a path."""
+
+import functools
+import http.server
+import json
+import pickle
+import threading
+
+import pytest
+import torch
+from mmengine.hooks import Hook
+
+import ckptreg
+from support.runners import EMA, ToyClassifier, build, ema, log, train, weights
+from support.runs import assert_same
+
+RENAME = {"type": "rename", "rules": {"^trunk": "backbone"}}
+DROP_HEAD = {"plugins": [{"type": "drop", "patterns": ["head"]}]}
+
+
+@pytest.fixture
+def pretrained(tmp_path):
+    state = ToyClassifier().state_dict()
+    torch.save({"model": state}, tmp_path / "plain.pth")
+    renamed = {key.replace("backbone", "trunk"): value for key, value in state.items()}
+    torch.save({"model": renamed}, tmp_path / "trunk.pth")
+    return state
+
+
+@pytest.mark.parametrize("through", ["init_from", "load_from"])
+def test_one_config_warm_starts_once_and_then_resumes(tmp_path, pretrained, through):
+    source, hook = {through: str(tmp_path / "trunk.pth")}, {"plugins": [RENAME]}
+    options = source if through == "load_from" else {"resume": False}
+    hook.update(source if through == "init_from" else {})
+    first = train(tmp_path / "run", hook, epochs=1, **options)
+    assert_same(first.witness.initial, pretrained)
+    assert "trunk.pth" in log(first)
+    second = train(tmp_path / "run", hook, epochs=2, **options)
+    assert second.witness.iterations[0] == 4
+    assert_same(second.witness.initial, weights(first))
+    (tmp_path / "trunk.pth").unlink()
+    assert train(tmp_path / "run", hook, epochs=3, **options).witness.iterations[0] == 8
+    with pytest.raises(ckptreg.NotFoundError, match="epoch_9.pth"):
+        train(tmp_path / "run", load_from=str(tmp_path / "run/epoch_9.pth"))
+
+
+def test_a_full_checkpoint_as_load_from_is_resumed_or_only_loaded(tmp_path):
+    train(tmp_path, epochs=2)
+    source = tmp_path / "epoch_1.pth"
+    loaded = train(tmp_path / "other", epochs=1, load_from=str(source), resume=False)
+    assert loaded.witness.iterations[0] == 0
+    assert_same(loaded.witness.initial, ckptreg.read(source)["state_dict"])
+    with pytest.warns(ckptreg.CheckpointWarning, match="gone back"):
+        resumed = train(tmp_path, {"max_keep_ckpts": 1}, epochs=3, load_from=str(source))
+    assert resumed.witness.iterations[0] == 4
+    assert source.exists()
+
+
+def test_the_ema_copy_gets_the_same_remapped_weights(tmp_path, pretrained):
+    class Compare(Hook):
+        def before_train(self, runner):
+            self.average = {k: v.clone() for k, v in ema(runner).module.state_dict().items()}
+
+    hook = {"plugins": [RENAME, "drop_mismatched"], "init_from": str(tmp_path / "trunk.pth")}
+    options = {"model__classes": 4, "custom_hooks": [{**EMA, "strict_load": True}]}
+    options["model__init_cfg"] = {"type": "Normal", "layer": "Linear"}
+    runner = build(tmp_path / "run", hook, epochs=1, **options)
+    runner.register_hook(seen := Compare())
+    runner.train()
+    assert_same(seen.average, runner.witness.initial)
+    assert_same(seen.average["backbone.0.weight"], pretrained["backbone.0.weight"])
+
+
+def test_init_cfg_goes_through_the_plugins(tmp_path, pretrained):
+    init_cfg = {"type": "Pretrained", "checkpoint": f"ckptreg://{tmp_path}/trunk.pth"}
+    runner = train(tmp_path / "run", {"plugins": [RENAME]}, epochs=1, model__init_cfg=init_cfg)
+    assert_same(runner.witness.initial, pretrained)
+    with pytest.raises(ckptreg.MismatchError, match="match the ToyClassifier"):
+        train(tmp_path / "other", model__init_cfg=init_cfg, hook=DROP_HEAD)
+
+
+def test_evaluation_loads_exactly_load_from_and_does_no_surgery(tmp_path):
+    hook = DROP_HEAD
+    trained = train(tmp_path, hook, epochs=2, custom_hooks=[EMA])
+    options = {"custom_hooks": [EMA], "test_cfg": {}, "test_evaluator": {"type": "ToyAccuracy"}}
+    options["test_dataloader"] = trained.cfg.val_dataloader
+    scores = trained.message_hub.get_scalar("val/toy/accuracy").data[0]
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir() if path.is_file()}
+    runner = build(tmp_path, hook, load_from=str(tmp_path / "epoch_1.pth"), **options)
+    assert runner.test() == runner.val() == {"toy/accuracy": scores[0]}
+    assert_same(weights(runner), ckptreg.read(tmp_path / "epoch_1.pth")["state_dict"])
+    assert build(tmp_path, hook, **options).val() == {"toy/accuracy": scores[1]}
+    assert before == {p: p.stat().st_mtime_ns for p in tmp_path.iterdir() if p.is_file()}
+    final = weights(trained)
+    trained.val()
+    assert_same(weights(trained), final)
+
+
+def test_weights_that_do_not_fit_raise_and_change_nothing(tmp_path, pretrained):
+    runner = build(tmp_path / "run", load_from=str(tmp_path / "trunk.pth"))
+    before = weights(runner)
+    with pytest.raises(ckptreg.MismatchError, match="backbone"):
+        runner.val()
+    assert_same(weights(runner), before)
+    torch.save({"other": torch.ones(1)}, tmp_path / "other.pth")
+    with pytest.raises(ckptreg.MismatchError, match="other.pth"):
+        train(tmp_path / "run", load_from=str(tmp_path / "other.pth"))
+
+
+def test_other_hooks_see_what_is_saved_and_loaded(tmp_path):
+    class Counter(Hook):
+        loaded = None
+
+        def before_save_checkpoint(self, runner, checkpoint):
+            checkpoint["count"] = len(checkpoint["param_schedulers"]) + checkpoint["meta"]["iter"]
+
+        def after_load_checkpoint(self, runner, checkpoint):
+            self.loaded = checkpoint["count"]
+
+    source = {"load_from": str(tmp_path / "a/epoch_1.pth"), "resume": False}
+    for folder, options, loaded in (("a", {}, None), ("a", {}, 5), ("b", source, 5)):
+        runner = build(tmp_path / folder, epochs=1, **options)
+        runner.register_hook(counter := Counter())
+        runner.train()
+        assert counter.loaded == loaded
+
+
+def test_an_alias_is_downloaded_and_none_of_its_code_runs(tmp_path, pretrained, monkeypatch):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"state_dict": pretrained, "x": Trap()}, tmp_path / "zoo.pth", pickle_module=pickle)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/zoo.pth"
+        (tmp_path / "open_mmlab.json").write_text(json.dumps({"toy": url}))
+        for name in ("MMENGINE_HOME", "TORCH_HOME", "XDG_CACHE_HOME"):
+            monkeypatch.setenv(name, str(tmp_path))
+        try:
+            runner = train(tmp_path / "run", epochs=1, load_from="open-mmlab://toy")
+        finally:
+            server.shutdown()
+    assert_same(runner.witness.initial, pretrained)
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(ckptreg.NotFoundError, match="open-mmlab://tyo"):
+        train(tmp_path / "other", load_from="open-mmlab://tyo")
+
+
+def test_an_mmcls_alias_stands_for_the_backbone(tmp_path, pretrained, monkeypatch):
+    from mmengine.runner import CheckpointLoader
+
+    from ckptreg.integrations.mmengine import _sources
+
+    zoo = {"toy": f"file://{tmp_path}/plain.pth"}
+    monkeypatch.setitem(_sources._ZOOS, "mmcls", lambda: zoo)
+    build(tmp_path / "run")
+    loaded = CheckpointLoader.load_checkpoint("ckptreg://mmcls://toy")["state_dict"]
+    assert_same(loaded, {k[9:]: v for k, v in pretrained.items() if k.startswith("backbone.")})
