@@ -19,6 +19,11 @@ def best_scores(
     bests = {}
     for track in tracks:
         name = str(track.entries[0])
-        stored, known = float(entries.get(name) or 0.0), track.so_far(history, up_to) or 0.0
+        stored, known = _number(entries.get(name)), track.so_far(history, up_to) or 0.0
         bests[name] = stored if track.beats(stored, known) else known
     return bests
+
+
+def _number(value: Any) -> float:
+    value = value.tolist() if hasattr(value, "tolist") else value  # Some scripts store a tensor.
+    return float(value) if isinstance(value, int | float) else 0.0

@@ -95,7 +95,7 @@ class Loader:
 
     def best_scores(self) -> dict[str, float]:
         """The file's best scores or, where they lag, those of the best file beside it."""
-        folder, name = os.path.split(self._source)
+        folder, name = os.path.split(os.path.expanduser(self._source))
         match, history = self._policy.layout.match(name), History()
         if match and os.path.isdir(folder or "."):
             state, plugins = {"model": self._model}, [self._policy]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -65,7 +65,7 @@ def save_checkpoint(
         return
     if label and label != "best_miou":
         layout = replace(layout, numbered=f"ckpt_epoch_{{step}}_{label}.pth")
-    policy = _policy()
+    policy = _policy(metrics)
     with writer(config.output, state, [policy, ScriptEntries(entries)], layout) as run:
         if label == "best_miou":
             _save_best(run, epoch, model, metrics, logger)
@@ -83,7 +83,7 @@ def load_checkpoint(
     With ``evaluate.eval_only``, or from a file with no training state, only weights load and the
     scores are empty. An absent score reads as 0.0.
     """
-    file = Loader(config.checkpoint.resume, model, _policy(), _logger(config))
+    file = Loader(config.checkpoint.resume, model, _policy(_SCORES), _logger(config))
     if config.evaluate.eval_only or not file.can_resume(optimizer, lr_scheduler):
         file.load_weights("eval")
         return defaultdict(float)
@@ -120,11 +120,12 @@ def auto_resume_helper(output_dir: FilePath) -> str | None:
     return newest if behind else latest
 
 
-def _policy() -> OVSegmentor:
+def _policy(metrics: Collection[str]) -> OVSegmentor:
     """The policy, following the running maximum of the accuracy: the script gives no more."""
     policy = OVSegmentor()
     miou, accuracy = policy.tracks
-    policy.tracks = [miou, replace(accuracy, metric="max_accuracy")]
+    running = [replace(accuracy, metric="max_accuracy")] if "max_accuracy" in metrics else []
+    policy.tracks = [miou, *running]
     return policy
 
 

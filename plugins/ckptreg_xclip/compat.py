@@ -72,8 +72,8 @@ def load_checkpoint(
         except MismatchError as error:
             if not option(config, "TEST.ONLY_TEST"):
                 raise MismatchError(
-                    f"{error}\nTo start a new run from these weights, give load_checkpoint None "
-                    "for the optimizer."
+                    f"{error}\nIf the weights fit and this is a new run, give load_checkpoint "
+                    "None for the optimizer."
                 ) from error
             logger.warning(f"A test needs only the weights, so this is passed over: {error}")
         else:

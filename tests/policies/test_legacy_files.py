@@ -68,6 +68,7 @@ def test_configs_and_scores_come_back_as_plain_values(case):
     assert type(data["optimizer"]["param_groups"][0]["betas"]) in (list, tuple)
 
 
+@pytest.mark.slow
 def test_all_resume_where_the_packages_that_wrote_them_are_absent(tmp_path):
     code = """
         import pathlib, runpy, sys

@@ -1,13 +1,11 @@
 """Replaying a recorded run gives the project's directory after every epoch."""
 
-import os
-
 import pytest
-import torch
 
 import ckptreg
 from support import reference
 from support.runs import fill, filled_with, names, steps, training
+from support.traces import look, recorded_listings
 
 MENDED = ["ovsegmentor_freq1_restart", "vificlip_freq1_restart", "vificlip_freq10", "xclip_freq5"]
 
@@ -40,27 +38,6 @@ def finish_epoch(trace, ckpt, epoch):
         ckpt.save(epoch, scores, extra, only_if_best=not due)
 
 
-def look(trace, directory, seen):
-    files = {}
-    for name in names(directory):
-        path = directory / name
-        if path.is_symlink():
-            files[name] = {"symlink": os.readlink(path)}
-            continue
-        identity = (name, path.stat().st_ino, path.stat().st_ctime_ns)
-        if identity not in seen:
-            assert path.stat().st_nlink == 1
-            payload = torch.load(path, weights_only=True)
-            assert set(payload) == {*trace["payload_keys"], "ckptreg"}
-            weights = payload[trace["payload_keys"][0]]
-            assert weights[trace["key_prefix_in_file"] + "0.bias"][0] == payload["epoch"]
-            seen[identity] = {k: v for k, v in payload.items() if k == "epoch" or "max_" in k}
-            if "metrics" in payload:
-                assert {**payload["metrics"], "epoch": payload["epoch"]} == seen[identity]
-        files[name] = seen[identity]
-    return files
-
-
 def replay(trace, directory):
     state, ckpt = start(trace, directory)
     listings, seen = [], {}
@@ -75,10 +52,6 @@ def replay(trace, directory):
             assert (ckpt.resume().next_step, filled_with(state)) == (epoch + 1, epoch)
     ckpt.close()
     return listings
-
-
-def recorded_listings(case):
-    return [row["files"] for row in reference.recorded("traces", case)["rows"]]
 
 
 @pytest.mark.parametrize("case", [c for c in reference.cases("traces") if c not in MENDED])
