@@ -39,7 +39,8 @@ def read_policy(path: str | os.PathLike[str]) -> list[Any]:
         try:
             build(plugin if isinstance(plugin, str | dict) else {"value": plugin})
         except CheckpointError as error:
-            raise type(error)(f"{path}, {place}: {error}") from error
+            problem = str(error).partition(" Give options as")[0]  # That advice is for Python.
+            raise type(error)(f"{path}, {place}: {problem}") from error
     return plugins
 
 

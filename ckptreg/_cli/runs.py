@@ -1,0 +1,178 @@
+"""The commands for run directories: ls, prune, pin and unpin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import click
+from rich.text import Text
+
+from ckptreg import ConfigError, tools
+from ckptreg._cli import options
+from ckptreg._cli.terminal import (
+    View,
+    counted,
+    draw,
+    joined,
+    path,
+    show,
+    size,
+    some,
+    sparkline,
+    table,
+    text,
+)
+
+_COLUMNS_OF_SCORES = 2
+_CORE_REASONS = {
+    "newest": "blue",
+    "best": "green",
+    "pinned": "magenta",
+    "not written by this run": "dim",
+    "no plugin objects": "dim",
+}
+
+
+@click.command()
+@click.argument("directory")
+@options.plugins
+@click.option("--metric", metavar="NAME", multiple=True, help="A score to show. May repeat.")
+@options.as_json
+@options.storage
+def ls(metric: tuple[str, ...], as_json: bool, **arguments: Any) -> int:
+    """List a run's checkpoints, and why each is kept.
+
+    It changes nothing, and is safe beside a live run.
+    """
+    found = tools.ls(**arguments)
+    held = dict.fromkeys(name for scores in found.scores.values() for name in scores)
+    if unknown := [name for name in metric if name not in held]:
+        known = some(list(held), 12) or "none"
+        raise ConfigError(f"The run has no score {unknown[0]!r}. It has: {known}.")
+    usual = sorted(held, key=lambda name: name not in found.tracked)[:_COLUMNS_OF_SCORES]
+    show(found, partial(_listing, metrics=list(metric) or usual), as_json=as_json)
+    return 1 if found.damaged else 0
+
+
+def _listing(found: tools.Listing, metrics: list[str]) -> View:
+    total = sum(checkpoint.size for checkpoint in found.checkpoints)
+    origin = None if found.origin in (None, "ckptreg") else f"probably from {found.origin}"
+    facts = joined(counted(len(found.checkpoints), "checkpoint"), size(total), origin)
+    yield joined(text(path(found.directory), "bold"), facts, separator=": ")
+    if found.checkpoints:
+        yield ""
+        yield from _checkpoints(found, metrics)
+    notes = [text(f"damaged: {problem}", "red") for problem in found.damaged.values()]
+    if found.others:
+        notes.append(text(f"Outside the layout: {some(found.others)}.", "dim"))
+    if found.set_aside:
+        notes.append(text(f"Set aside: {size(found.set_aside)}; see prune --set-aside.", "dim"))
+    if notes:
+        yield ""
+        yield from notes
+
+
+def _checkpoints(found: tools.Listing, metrics: list[str]) -> View:
+    inherited = list(dict.fromkeys(name for c in found.checkpoints for name in c.best_so_far))
+    rows: list[tuple[Text | str, ...]] = [
+        (
+            text(checkpoint.step, "bold"),
+            joined(*checkpoint.files, *(text(link, "cyan") for link in checkpoint.links)),
+            size(checkpoint.size),
+            *(_score(checkpoint.scores.get(name)) for name in metrics if name not in inherited),
+            *(
+                _score(checkpoint.best_so_far.get(name, checkpoint.scores.get(name)))
+                for name in inherited
+            ),
+            reasons(checkpoint.kept_by) or text("nothing: due to go", "red"),
+        )
+        for checkpoint in found.checkpoints
+    ]
+    titles = [*(f">{m}" for m in metrics if m not in inherited), *(f">best {m}" for m in inherited)]
+    yield table([">step", "files", ">size", *titles, "kept by"], rows)
+    # A best so far says neither at which step it was reached nor, from mmengine, which way is up.
+    curves, modes = [], {m: mode for m, mode in found.tracked.items() if m not in inherited}
+    for name in dict.fromkeys([*metrics, *inherited]):
+        series = {c.step: c.best_so_far[name] for c in found.checkpoints if name in c.best_so_far}
+        series |= {step: scores[name] for step, scores in found.scores.items() if name in scores}
+        if len(series) > 1:
+            curves.append(_curve(name, dict(sorted(series.items())), modes.get(name)))
+    if curves:
+        yield ""
+        yield table(["", "", ""], curves)
+
+
+def _curve(name: str, series: dict[int, float], mode: str | None) -> tuple[Text, Text, Text]:
+    numbers = {step: score for step, score in series.items() if not math.isnan(score)}
+    note = f"last {series[max(series)]:.5g}"
+    if mode and numbers:
+        step = (max if mode == "max" else min)(numbers, key=numbers.__getitem__)
+        note = f"best {numbers[step]:.5g} at step {step}"
+    return text(name, "bold"), sparkline(list(series.values()), 40, mode), text(note, "dim")
+
+
+def _score(score: float | None) -> str:
+    return "" if score is None else f"{score:.5g}"
+
+
+def reasons(names: Iterable[str]) -> Text:
+    return joined(*(text(name, _CORE_REASONS.get(name, "yellow")) for name in names))
+
+
+@click.command()
+@click.argument("directory")
+@options.plugins
+@click.option("--set-aside", is_flag=True, help="Also clear what was set aside.")
+@click.option("--yes", "delete", is_flag=True, help="Delete, and do not just show.")
+@click.option("--adopt", is_flag=True, help="Include files that this run did not write.")
+@options.take_over
+@options.as_json
+@options.storage
+def prune(as_json: bool, **arguments: Any) -> None:
+    """Show what a policy would delete; with --yes, delete it."""
+    show(tools.prune(**arguments), _pruning, as_json=as_json)
+
+
+def _pruning(result: tools.Pruning) -> View:
+    gone = text("deleted" if result.done else "delete", "red")
+    rows = [(f, gone, text("set aside" if f.step is None else "", "dim")) for f in result.deleted]
+    rows += [(f, text("keep", "green"), reasons(f.reasons)) for f in result.kept]
+    rows.sort(key=lambda row: (row[0].step is None, row[0].step))
+    if rows:
+        yield table([">", "", ">", ""], [(a, f.name, size(f.size), why) for f, a, why in rows])
+        yield ""
+    what = f"{counted(len(result.deleted), 'file')}, freeing {size(result.freed)}"
+    if not result.deleted:
+        yield text("Nothing to delete.")
+    else:
+        yield text(
+            f"Deleted {what}." if result.done else f"Would delete {what}. To do so, add --yes."
+        )
+    if result.adoptable:
+        more = counted(len(result.adoptable), "file")
+        yield text(f"With --adopt, {more} that this run did not write would go too.")
+
+
+@click.command()
+@click.argument("directory")
+@click.argument("step", type=int)
+@options.take_over
+@options.storage
+def pin(step: int, **arguments: Any) -> None:
+    """Protect a step from retention."""
+    tools.pin(step=step, **arguments)
+    draw([text(f"Step {step} is pinned.")])
+
+
+@click.command()
+@click.argument("directory")
+@click.argument("step", type=int)
+@options.take_over
+@options.storage
+def unpin(step: int, **arguments: Any) -> None:
+    """Leave a pinned step to the plugins again."""
+    tools.unpin(step=step, **arguments)
+    draw([text(f"Step {step} is not pinned. The next save or prune may delete it.")])

@@ -1,0 +1,130 @@
+"""How two files' weights differ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from ckptreg._formats.stored import map_leaves
+from ckptreg._policy.keys import aligning_rule
+from ckptreg._policy.layout import Layout
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.specs import PluginSpec
+from ckptreg._session.opened import Opened
+from ckptreg._state.remapping import Remapped
+from ckptreg._storage.sources import Source, StorageOptions, open_source
+from ckptreg.tools._tensors import Stream, dense, dtype_of, wide_chunks
+
+
+@dataclass(frozen=True)
+class Change:
+    """A key that both files have, and that differs.
+
+    ``kind`` is the first difference found, of shape, dtype and values; ``a`` and ``b`` are the
+    shapes or dtypes. ``largest`` is the greatest absolute difference of an element, and
+    ``relative`` the norm of the differences over the larger of the two norms. Both are infinite
+    where only one side is NaN or Inf, and None where there is nothing to subtract.
+    """
+
+    key: str
+    kind: Literal["shape", "dtype", "values"]
+    a: str | None = None
+    b: str | None = None
+    largest: float | None = None
+    relative: float | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    """What ``diff`` found. It is true if anything differs.
+
+    Attributes:
+        same: How many keys are equal in shape, dtype and every value.
+        changed: Shapes, then dtypes, then values; the largest difference first in each.
+        rules: For the ``rename`` plugin, if a change of prefix would match more of ``a`` to ``b``.
+        aligned: How many more keys those rules would match.
+    """
+
+    a: str
+    b: str
+    same: int
+    only_a: tuple[str, ...]
+    only_b: tuple[str, ...]
+    changed: tuple[Change, ...]
+    rules: Mapping[str, str]
+    aligned: int
+
+    def __bool__(self) -> bool:
+        return bool(self.only_a or self.only_b or self.changed)
+
+
+def diff(
+    a: Source,
+    b: Source,
+    *,
+    plugins: Iterable[PluginSpec] = (),
+    key_a: str | None = None,
+    key_b: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Difference:
+    """Compare two files' weights as a load would see them, without wrappers' prefixes.
+
+    ``plugins`` remap ``a`` first, with ``b`` as their target. NaN equals NaN here.
+    """
+    policy = Plugins(plugins)
+    with open_source(a, storage_options) as first, open_source(b, storage_options) as second:
+        file_a, file_b = Opened(first, Layout()), Opened(second, Layout())
+        theirs = Remapped(file_b.weights(key=key_b), file_b.reviver, {}, Plugins(), "init")
+        new = theirs.load(theirs.values, {}) if policy.by_name else theirs.values
+        # Without plugins no target is given, so that both sides lose the same wrappers.
+        target = new if policy.by_name else {}
+        old = Remapped(file_a.weights(key=key_a), file_a.reviver, target, policy, "init").values
+        left, right = Stream(first.name), Stream(second.name)
+        compared = [_compare(k, left.load(old[k]), right.load(new[k])) for k in old if k in new]
+    changed = sorted(filter(None, compared), key=lambda c: (_ORDER[c.kind], -(c.largest or 0)))
+    only_a, only_b = tuple(k for k in old if k not in new), tuple(k for k in new if k not in old)
+    rules, aligned = aligning_rule(only_a, dict.fromkeys(only_b))
+    # A rule for every key would also move those that match already.
+    if "^" in rules and aligned <= len(compared):
+        rules, aligned = {}, 0
+    same = len(compared) - len(changed)
+    return Difference(first.name, second.name, same, only_a, only_b, tuple(changed), rules, aligned)
+
+
+_ORDER = {"shape": 0, "dtype": 1, "values": 2}
+
+
+def _compare(key: str, a: Any, b: Any) -> Change | None:
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return None if _comparable(a) == _comparable(b) else Change(key, "values")
+    if a.shape != b.shape:
+        return Change(key, "shape", str(list(a.shape)), str(list(b.shape)))
+    if a.is_meta != b.is_meta:
+        return Change(key, "values")
+    if a.dtype != b.dtype:
+        return Change(key, "dtype", dtype_of(a), dtype_of(b), *_distance(a, b))
+    largest, relative = _distance(a, b)
+    # Double precision cannot tell the largest integers apart.
+    exact = a.is_floating_point() or a.is_complex() or torch.equal(dense(a), dense(b))
+    return Change(key, "values", None, None, largest, relative) if largest or not exact else None
+
+
+def _comparable(value: Any) -> str:
+    return repr(map_leaves(value, lambda v: v.tolist() if isinstance(v, torch.Tensor) else v))
+
+
+def _distance(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float]:
+    largest = error = norm_a = norm_b = 0.0
+    for x, y in zip(wide_chunks(a), wide_chunks(b), strict=True):
+        gap = (x - y).abs().masked_fill_((x == y) | (x.isnan() & y.isnan()), 0)
+        if not gap.isfinite().all():
+            return math.inf, math.inf
+        largest = max(largest, float(gap.max()) if gap.numel() else 0)
+        error = math.hypot(error, float(gap.norm()))
+        norm_a = math.hypot(norm_a, float(x.abs().nan_to_num_(0, 0).norm()))
+        norm_b = math.hypot(norm_b, float(y.abs().nan_to_num_(0, 0).norm()))
+    return largest, error / (max(norm_a, norm_b) or 1)

@@ -1,0 +1,114 @@
+"""A run's checkpoints, and why each is there. This only reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ckptreg._policy.history import Mode
+from ckptreg._policy.retention import Verdict
+from ckptreg._policy.specs import PluginSpec
+from ckptreg._run.files import SET_ASIDE
+from ckptreg._storage.sources import Source, StorageOptions
+from ckptreg.tools._layouts import SUFFIXES
+from ckptreg.tools._runs import Run, size_of
+
+
+@dataclass(frozen=True)
+class ListedStep:
+    """One checkpoint.
+
+    Attributes:
+        files: The names that hold it, the numbered one first.
+        links: The links that lead to those.
+        time: When ckptreg saved it, in seconds since the epoch.
+        best_so_far: What a file from elsewhere gives as the run's best scores up to this step.
+        kept_by: The plugins that want it, then the core's reasons. Empty if it is due to go.
+    """
+
+    step: int
+    files: tuple[str, ...]
+    links: tuple[str, ...]
+    size: int
+    time: float | None
+    scores: Mapping[str, float]
+    best_so_far: Mapping[str, float]
+    kept_by: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What ``ls`` found.
+
+    Attributes:
+        origin: What probably wrote the directory.
+        plugins: The names of the plugins listed, or else of those that the run last had.
+        tracked: The scores whose best is followed, and which way is better.
+        scores: Every step's, including those of checkpoints that are gone.
+        damaged: What is wrong with each file that cannot be opened. Tensors are not checked.
+        others: Checkpoint files whose names are outside the layout.
+        set_aside: The size of what has been set aside.
+    """
+
+    directory: str
+    origin: str | None
+    plugins: tuple[str, ...]
+    tracked: Mapping[str, Mode]
+    checkpoints: tuple[ListedStep, ...]
+    scores: Mapping[int, Mapping[str, float]]
+    damaged: Mapping[str, str]
+    others: tuple[str, ...]
+    set_aside: int
+
+
+def ls(
+    directory: Source,
+    *,
+    plugins: Iterable[PluginSpec] = (),
+    storage_options: StorageOptions = None,
+) -> Listing:
+    """List a run, even a live one. With ``plugins``, the reasons are theirs and not the run's."""
+    run = Run(directory, plugins, storage_options)
+    catalog, items = run.catalog, run.scan.items
+    steps = catalog.by_step()
+
+    def listed(verdict: Verdict) -> ListedStep:
+        step = verdict.checkpoint.step
+        names = tuple(file.name for file in steps[step])
+        return ListedStep(
+            step=step,
+            files=names,
+            links=tuple(sorted(link for link, to in catalog.links.items() if to in names)),
+            size=sum(size_of(run.store, name, items[name]) for name in names),
+            time=verdict.checkpoint.time or None,
+            scores=dict(verdict.checkpoint.metrics),
+            best_so_far=catalog.inherited.get(step, {}),
+            kept_by=_reasons(run, verdict),
+        )
+
+    damaged = {name: file.damage for name, file in catalog.files.items() if file.damage}
+    for link, target in catalog.links.items():
+        if target not in items:
+            damaged[link] = f"{run.store.locate(link)} is a link to {target}, which is not there."
+    known = {*catalog.files, *catalog.links}
+    return Listing(
+        directory=str(run.store.locate()),
+        origin=run.origin,
+        plugins=tuple(run.listed.by_name or catalog.policy.get("plugins", ())),
+        tracked={track.metric: track.mode for track in run.tracks},
+        checkpoints=tuple(map(listed, run.verdicts())),
+        scores={step: scores for step, scores in sorted(catalog.scores.items()) if scores},
+        damaged=damaged,
+        others=tuple(sorted(n for n in items if n.endswith(SUFFIXES) and n not in known)),
+        set_aside=size_of(run.store, SET_ASIDE, items[SET_ASIDE]) if SET_ASIDE in items else 0,
+    )
+
+
+def _reasons(run: Run, verdict: Verdict) -> tuple[str, ...]:
+    then = run.catalog.reasons.get(verdict.checkpoint.step)
+    if run.listed.by_name or then is None:
+        return verdict.reasons if verdict.keep else ()
+    # The plugins' votes are as of the last save. The core's reasons, such as a pin, are today's.
+    votes = [reason for reason in then if reason in run.catalog.policy.get("plugins", ())]
+    unopposed = tuple(then) == verdict.reasons
+    return (*votes, *(verdict.reasons if verdict.needed or unopposed else ()))

@@ -1,0 +1,181 @@
+"""Retention from outside a run: apply a policy once, or protect a step from all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
+from ckptreg._policy.specs import PluginSpec
+from ckptreg._run import pruning
+from ckptreg._run.files import SET_ASIDE
+from ckptreg._run.header import header_of
+from ckptreg._storage.sources import Source, StorageOptions, open_in
+from ckptreg._storage.store import Item
+from ckptreg.tools._runs import Run, size_of
+
+_FOREIGN = "not written by this run"
+
+
+@dataclass(frozen=True)
+class PrunedFile:
+    """A file, and why it goes or stays. One that was set aside has no step."""
+
+    name: str
+    step: int | None
+    size: int
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """What ``prune`` did, or with ``done`` false, what it would do.
+
+    ``adoptable`` names the kept files that would go if they were adopted.
+    """
+
+    directory: str
+    done: bool
+    freed: int
+    deleted: tuple[PrunedFile, ...]
+    kept: tuple[PrunedFile, ...]
+    adoptable: tuple[str, ...]
+
+
+def prune(
+    directory: Source,
+    *,
+    plugins: Iterable[PluginSpec] = (),
+    set_aside: bool = False,
+    delete: bool = False,
+    adopt: bool = False,
+    take_over: bool = False,
+    storage_options: StorageOptions = None,
+) -> Pruning:
+    """Work out what a policy lets go of. The newest, the best and the pinned always stay.
+
+    Args:
+        directory: A run's, whoever wrote it. Names outside its layout are never touched.
+        plugins: The policy. It does not replace the run's own.
+        set_aside: Also clear what was set aside when the run went back.
+        delete: Do it, once the newest and the best have been verified. A live run refuses.
+        adopt: Include the files that this run did not write.
+        take_over: Needed to change a directory at a URL, where that would stop a live run.
+        storage_options: For fsspec, where the directory is a URL.
+    """
+    run = Run(directory, plugins, storage_options, adopt=adopt)
+    if not (set_aside or run.listed.implements("should_keep")):
+        raise ConfigError(
+            "No plugin that deletes checkpoints is listed. Add one, such as keep_last."
+        )
+    if not delete:
+        return _plan(run, set_aside=set_aside)
+    with run.locked(take_over=take_over):
+        plan = _plan(run, set_aside=set_aside)
+        if plan.deleted:
+            _verify_survivors(run)
+        run.prune()
+        _clear(run, [file.name for file in plan.deleted if file.step is None])
+        there = run.store.list()
+    # A file that proves to be damaged, or to have been replaced, is left where it is.
+    spared = tuple(file for file in plan.deleted if file.name in there)
+    deleted = tuple(file for file in plan.deleted if file not in spared)
+    kept = plan.kept + tuple(PrunedFile(f.name, f.step, f.size, ("damaged",)) for f in spared)
+    return Pruning(plan.directory, True, _total(deleted), deleted, kept, plan.adoptable)
+
+
+def pin(
+    directory: Source, step: int, *, take_over: bool = False, storage_options: StorageOptions = None
+) -> None:
+    """Protect a step from retention. The run must not be live; ``take_over`` is as in ``prune``."""
+    _set_pin(Run(directory, (), storage_options), step, pinned=True, take_over=take_over)
+
+
+def unpin(
+    directory: Source, step: int, *, take_over: bool = False, storage_options: StorageOptions = None
+) -> None:
+    """Leave a step to the plugins again. Nothing is deleted until the next save or ``prune``."""
+    _set_pin(Run(directory, (), storage_options), step, pinned=False, take_over=take_over)
+
+
+def _set_pin(run: Run, step: int, *, pinned: bool, take_over: bool) -> None:
+    if run.history.at(step) is None and (pinned or step not in run.catalog.pins):
+        raise ConfigError(
+            f"{run.store.locate()} has no checkpoint of step {step}. The newest are: "
+            f"{listing(checkpoint.step for checkpoint in reversed(run.history))}."
+        )
+    with run.locked(take_over=take_over):
+        run.pin(step, pinned=pinned)
+
+
+def _plan(run: Run, *, set_aside: bool) -> Pruning:
+    verdicts, steps = run.verdicts(), run.catalog.by_step()
+    doomed = {file.name for file, _ in pruning.doomed(run.files, verdicts)}
+    adopting, run.files.adopt = run.files.adopt, True
+    if_adopted = [file.name for file, _ in pruning.doomed(run.files, run.verdicts())]
+    run.files.adopt = adopting
+    files = [
+        PrunedFile(
+            file.name,
+            file.step,
+            size_of(run.store, file.name, run.scan.items[file.name]),
+            verdict.reasons if verdict.keep or file.name in doomed else (file.role,),
+        )
+        for verdict in verdicts
+        for file in steps[verdict.checkpoint.step]
+    ]
+    for name, item in _set_aside(run) if set_aside else ():
+        goes = adopting or _is_ours(run, name, item)
+        size = size_of(run.store, name, item)
+        files.append(PrunedFile(name, None, size, ("set aside" if goes else _FOREIGN,)))
+        doomed |= {name} if goes else set()
+        if_adopted.append(name)
+    deleted = tuple(file for file in files if file.name in doomed)
+    kept = tuple(file for file in files if file.name not in doomed)
+    adoptable = tuple(name for name in if_adopted if name not in doomed)
+    return Pruning(str(run.store.locate()), False, _total(deleted), deleted, kept, adoptable)
+
+
+def _total(files: Iterable[PrunedFile]) -> int:
+    return sum(file.size for file in files)
+
+
+def _verify_survivors(run: Run) -> None:
+    """Nothing goes on the strength of a file whose tensors nobody has read since it was saved."""
+    steps = run.catalog.by_step()
+    for step in {*list(steps)[-1:], *(s for s in run.files.winners() if s is not None)}:
+        for file in steps[step]:
+            try:
+                with open_in(run.store, file.name, folder=file.folder) as contents:
+                    contents.verify()
+            except CorruptCheckpointError as error:
+                raise CorruptCheckpointError(
+                    f"{error}\nNothing was deleted. Move that file away, and prune again."
+                ) from error
+
+
+def _set_aside(run: Run) -> Iterator[tuple[str, Item]]:
+    """The layout's files in the folders that going back has made. Links lead nowhere of ours."""
+    top = run.scan.items.get(SET_ASIDE)
+    folders = run.store.list(SET_ASIDE) if top and top.folder else {}
+    for folder in sorted(name for name, item in folders.items() if item.folder and not item.target):
+        for name, item in sorted(run.store.list(f"{SET_ASIDE}/{folder}").items()):
+            if run.layout.match(name):
+                yield f"{SET_ASIDE}/{folder}/{name}", item
+
+
+def _is_ours(run: Run, name: str, item: Item) -> bool:
+    try:
+        with open_in(run.store, name, folder=item.folder) as contents:
+            header = header_of(contents)
+    except (CorruptCheckpointError, NotFoundError):
+        return False  # Nobody can tell whose it was.
+    return header is not None and header.run == run.catalog.run
+
+
+def _clear(run: Run, names: list[str]) -> None:
+    for name in names:
+        run.files.delete(name, "it was set aside")
+        for folder in (name.rpartition("/")[0], SET_ASIDE):
+            if not run.store.list(folder):
+                run.store.delete(folder)

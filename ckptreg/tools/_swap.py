@@ -1,0 +1,80 @@
+"""New weights in an old checkpoint, with nothing beside them that contradicts them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ckptreg import _torch_private
+from ckptreg._run.header import KEY
+
+_EMA = re.compile(r"(^|_)ema($|_)", re.IGNORECASE)
+
+
+@dataclass
+class Swap:
+    """Puts new weights where the old ones were, and takes out what only fits the old."""
+
+    old: Mapping[str, Any]
+    new: Mapping[str, Any]
+    left_out: dict[str, str]
+    same_keys: bool
+
+    def within(self, data: Any, at: str = "") -> Any:
+        if self._is_old(data):
+            if not self.same_keys:
+                return self.new
+            # Only cast, so any prefix that the file's own scripts expect can stay.
+            weights = dict(zip(data, self.new.values(), strict=True))
+            return _torch_private.with_versions(weights, _torch_private.versions(data))
+        result = {}
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            if _contains(value, self._is_old):
+                result[key] = self.within(value, f"{at}{key}.")
+            elif why := self._stale(key, value):
+                self.left_out[f"{at}{key}"] = why
+            else:
+                result[key] = value
+        if isinstance(data, dict):
+            return result
+        return type(data)(result.get(position) for position in range(len(data)))
+
+    def _stale(self, key: object, value: Any) -> str | None:
+        if key == KEY:
+            return "ckptreg's header describes the weights as they were"
+        if _contains(value, lambda v: isinstance(v, dict) and "param_groups" in v):
+            return "an optimizer's state belongs to the weights as they were"
+        averaged = _EMA.search(str(key)) and _contains(value, lambda v: hasattr(v, "shape"))
+        if averaged or _contains(value, self._is_twin):
+            return "another copy of the weights, which was not converted"
+        return None
+
+    def _is_old(self, value: Any) -> bool:
+        # By its values, since ``old`` is a copy where a layout's prefix was taken off.
+        same_size = isinstance(value, dict) and len(value) == len(self.old)
+        return same_size and all(
+            a is b for a, b in zip(value.values(), self.old.values(), strict=True)
+        )
+
+    def _is_twin(self, value: Any) -> bool:
+        if not isinstance(value, dict):
+            return False
+        return len(self._ours & _signature(value)) > len(self._ours) / 2
+
+    @cached_property
+    def _ours(self) -> set[tuple[str, Any]]:
+        return _signature(self.old)
+
+
+def _signature(weights: Mapping[Any, Any]) -> set[tuple[str, Any]]:
+    tensors = ((key, value) for key, value in weights.items() if hasattr(value, "shape"))
+    return {(str(key).removeprefix("module."), value.shape) for key, value in tensors}
+
+
+def _contains(value: Any, test: Callable[[Any], object]) -> bool:
+    inside = value.values() if isinstance(value, dict) else value
+    nested = isinstance(value, dict | list | tuple) and any(_contains(v, test) for v in inside)
+    return bool(test(value) or nested)

@@ -1,0 +1,67 @@
+"""A file's tensors one at a time, so that a tool needs little more memory than the largest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ckptreg._formats.contents import Contents
+from ckptreg._formats.stored import StoredTensor
+from ckptreg._formats.tensors import TensorReader
+from ckptreg._run.header import KEY
+
+_CHUNK = 2**22
+
+
+class Stream:
+    """Reads what it is given, and holds on to nothing but the last tensor's storage."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._reader = name, TensorReader(name)
+        self._record: object = None
+
+    def load(self, value: Any) -> Any:
+        storage = value.storage if isinstance(value, StoredTensor) else None
+        # Views of one flat buffer come in a row, and must not each read all of it.
+        if storage is None or storage.record is not self._record:
+            self._reader, self._record = TensorReader(self._name), storage and storage.record
+        return self._reader.load(value)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's values in a form that arithmetic works on."""
+    if tensor.is_meta:
+        return torch.empty(0)
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def wide_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The elements in double precision, a few at a time."""
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return (chunk.to(wide) for chunk in dense(tensor).reshape(-1).split(_CHUNK))
+
+
+def dtype_of(tensor: StoredTensor | torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def non_finite(contents: Contents) -> dict[str, int]:
+    """How many NaN and Inf values each tensor has, for those that have any."""
+    stream, counts = Stream(contents.name), {}
+    for path, stored in _tensors(contents.data, ()):
+        if "float" in stored.dtype or "complex" in stored.dtype:
+            chunks = wide_chunks(stream.load(stored))
+            if count := sum(int((~chunk.isfinite()).sum()) for chunk in chunks):
+                counts[".".join(map(str, path))] = count
+    return counts
+
+
+def _tensors(data: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], StoredTensor]]:
+    if isinstance(data, StoredTensor):
+        yield path, data
+    elif isinstance(data, dict | list | tuple) and path != (KEY,):
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from _tensors(value, (*path, key))
