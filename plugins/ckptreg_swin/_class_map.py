@@ -29,4 +29,6 @@ def _from_file(path: Path) -> list[int]:
             if not text.isdecimal():
                 raise ValueError(f"{path}, line {number}: {text!r} is not one row number.")
             rows.append(int(text))
+    if not rows:
+        raise ValueError(f"{path} has no row numbers. It needs one for each class.")
     return rows

@@ -103,7 +103,11 @@ def test_a_class_map_file_as_people_save_it(text, tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"4\nn014\n", "line 2: 'n014'"), (b"", "each class"), ("4".encode("utf-16"), "UTF-8")],
+    [
+        (b"4\nn014\n", "line 2: 'n014'"),
+        (b"", "map.txt has no row"),
+        ("4".encode("utf-16"), "UTF-8"),
+    ],
 )
 def test_a_bad_class_map_file_is_named_with_its_place(data, message, tmp_path):
     (tmp_path / "map.txt").write_bytes(data)
