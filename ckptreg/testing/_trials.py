@@ -105,7 +105,8 @@ def _spares_own_weights(bench: Bench) -> None:
 def _remaps_openly(bench: Bench) -> None:
     model, registry = bench.fresh_state()["model"], Plugins([bench.plugin])
     source, _ = read_weights(bench.source or bench.fresh_state()["model"].state_dict())
-    for target in (model.state_dict(), {}):
+    targets: list[dict[str, Any]] = [model.state_dict(), {}]
+    for target in targets:
         # A plugin may refuse weights, as long as it says why.
         with (
             unchanged({"source": source, "target": target}, "it wrote in"),
