@@ -1,9 +1,11 @@
-"""How much a file may ask of the reader. Each limit is far above any real checkpoint."""
+"""How much a file may ask of the reader.
+
+The limits grow with the file, so that a real checkpoint of any size is within them and a small
+file can cost only a little time and memory. ``docs/promises.md`` states them.
+"""
 
 from __future__ import annotations
 
-MAX_OPCODES = 16_000_000  # About 500,000 tensors.
-MAX_OBJECTS = 4_000_000  # Containers built, and values once shared ones are counted each time.
 MAX_DEPTH = 200
 MAX_ENTRIES = 1_000_000
 MAX_HEADER_BYTES = 100_000_000  # A zip's directory, or a safetensors header.
@@ -20,3 +22,23 @@ class MalformedError(Exception):
 
 class LimitError(MalformedError):
     """The file asks for more than a limit allows."""
+
+
+class Budget:
+    """What is left for one file. All its pickles, those inside others too, draw on the same one."""
+
+    __slots__ = ("bytes", "instructions", "metadata", "objects", "values")
+
+    def __init__(self, file_size: int) -> None:
+        self.metadata = 16 * 2**20 + 10 * file_size  # Bytes of a zip's pickles and code, unpacked.
+        self.instructions = min(2_000_000 + 2 * file_size, 200_000_000)
+        self.objects = min(400_000 + file_size // 4, 40_000_000)
+        # Of the result, in which whatever is shared counts each time that it appears.
+        self.values = min(2_000_000 + file_size, 200_000_000)
+        self.bytes = max_inflated(file_size)
+
+    def spend(self, values: int = 0, size: int = 0) -> None:
+        self.values -= values
+        self.bytes -= size
+        if self.values < 0 or self.bytes < 0:
+            raise LimitError("its shared values would unfold into far more than the file holds")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptreg._formats.blob import Blob, Record
-from ckptreg._formats.limits import MalformedError
+from ckptreg._formats.limits import Budget, MalformedError
 from ckptreg._formats.pickles import raw
 from ckptreg._formats.stored import Inert, Storage, StoredTensor, contiguous_strides
 
@@ -51,21 +51,21 @@ class _Dtype:
         return data.rstrip(b"\0") if self.code.startswith("S") else None
 
 
-def build(path: str, args: list[Any], state: Any) -> Any:
+def build(path: str, args: list[Any], state: Any, budget: Budget) -> Any:
     """What a call into numpy would have made, or None if it is not one that we know."""
     name = path.rpartition(".")[2]
     if name == "scalar" and isinstance(args[1], str | bytes):
         return _Dtype.of(args[0]).value(raw(args[1]))
     if name == "_reconstruct" and state is not None:
         shape, dtype, fortran, data = state[-4:]
-        return _array(shape, _Dtype.of(dtype), fortran, data)
+        return _array(shape, _Dtype.of(dtype), fortran, data, budget)
     if name == "_frombuffer" and len(args) == 4:
-        return _array(args[2], _Dtype.of(args[1]), args[3] == "F", args[0])
+        return _array(args[2], _Dtype.of(args[1]), args[3] == "F", args[0], budget)
     return None
 
 
-def _array(shape: tuple[int, ...], dtype: _Dtype, fortran: bool, data: Any) -> Any:
-    if len(shape) > 64 or not all(type(n) is int and n >= 0 for n in shape):
+def _array(shape: tuple[int, ...], dtype: _Dtype, fortran: bool, data: Any, budget: Budget) -> Any:
+    if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
         raise MalformedError("an array in it has an impossible shape")
     if isinstance(data, list):  # Of objects, and in C order whatever the flag says.
         return _nested(data, shape)
@@ -77,6 +77,7 @@ def _array(shape: tuple[int, ...], dtype: _Dtype, fortran: bool, data: Any) -> A
         return StoredTensor(name, tuple(shape), storage, stride)
     if dtype.code[:1] in ("U", "S") and not (fortran and shape[1:]):
         width = max(len(data) // max(math.prod(shape), 1), 1)
+        budget.spend(2 * len(data) // width)
         return _nested(
             [dtype.value(data[i : i + width]) for i in range(0, len(data), width)], shape
         )

@@ -7,17 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ckptreg._formats import numpy_objects, torch_objects
-from ckptreg._formats.limits import (
-    MAX_DEPTH,
-    MAX_OBJECTS,
-    LimitError,
-    MalformedError,
-    max_inflated,
-)
+from ckptreg._formats.limits import MAX_DEPTH, Budget, LimitError, MalformedError
 from ckptreg._formats.pickles import PERSISTENT, Call, Name, raw
 from ckptreg._formats.stored import Inert, Storage, StoredTensor, TorchValue
 
-_ATOMS = frozenset([int, float, bool, type(None)])
+_ATOMS = frozenset([float, bool, type(None)])
 _MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "builtins.dict": dict,
     "collections.defaultdict": dict,
@@ -31,6 +25,8 @@ _COLLECTIONS: dict[str, Callable[[Iterable[Any]], Any]] = {
     "builtins.frozenset": frozenset,
     "collections.deque": list,
 }
+_MAX_COLLISIONS = 256
+_MAX_KEY_TEXT = 1000
 _NAMESPACES = frozenset(["Namespace", "SimpleNamespace"])
 _EMPTY_CONFIGS = frozenset(["CfgNode", "ConfigDict", "EasyDict", "AttributeDict"])
 # Config classes, by package, and the attribute that holds their content. The others lead back to
@@ -48,86 +44,121 @@ class Interpreter:
 
     def __init__(
         self,
-        file_size: int,
+        budget: Budget,
         persistent: Callable[[Any], Any],
         nested: Callable[[bytes], Any] | None = None,
         scripted: Mapping[str, set[str]] | None = None,
     ) -> None:
         self._persistent, self._nested, self._scripted = persistent, nested, scripted or {}
-        self._max_bytes = max_inflated(file_size)
+        self.budget = budget
         self._done: dict[int, tuple[Any, int, int, int, Any]] = {}
         self._open: set[int] = set()
-        self._values = self._bytes = self._deepest = 0
+        self._constants: dict[str, TorchValue | None] = {}
+        self._deepest = 0
 
     def plain(self, node: Any) -> Any:
-        kind = type(node)
-        self._values += 1
-        if kind in _ATOMS:
+        kind, budget = type(node), self.budget
+        budget.values -= 1
+        if kind is int:
+            budget.bytes -= node.bit_length() >> 3
             return node
         if kind is str or kind is bytes:
-            self._bytes += len(node)
+            budget.bytes -= len(node)
+            return node
+        if kind in _ATOMS:
             return node
         if kind is Name:
-            return torch_objects.constant(node.path) or Inert(__inert__=node.path)
+            budget.bytes -= len(node.path)
+            return self._constant(node.path) or Inert(__inert__=node.path)
         if id(node) in self._open:
             return Inert(__inert__="<a reference to an object around this one>")
         depth = len(self._open) + 1
         if id(node) in self._done:
             # Shared, so it costs nothing here; but whoever walks the result pays each time.
             result, values, size, height, _ = self._done[id(node)]
-            self._values, self._bytes = self._values + values, self._bytes + size
+            budget.spend(values, size)
             self._deepest = max(self._deepest, depth + height)
         else:
             if depth > MAX_DEPTH:
                 raise LimitError(f"its values are nested more than {MAX_DEPTH} deep")
-            values, size, deepest, self._deepest = self._values, self._bytes, self._deepest, depth
+            values, size, deepest, self._deepest = budget.values, budget.bytes, self._deepest, depth
             self._open.add(id(node))
             result = self._call(node) if kind is Call else kind([self.plain(v) for v in node])
             self._open.remove(id(node))
-            cost = (self._values - values, self._bytes - size, self._deepest - depth)
+            cost = (values - budget.values, size - budget.bytes, self._deepest - depth)
             self._done[id(node)] = (result, *cost, node)  # The node keeps its id from reuse.
             self._deepest = max(self._deepest, deepest)
+            budget.spend()
         if self._deepest > MAX_DEPTH:
             raise LimitError(f"its values are nested more than {MAX_DEPTH} deep")
-        if self._values > 4 * MAX_OBJECTS or self._bytes > self._max_bytes:
-            raise LimitError("its shared values would unfold into far more than the file holds")
         return result
+
+    def _constant(self, path: str) -> TorchValue | None:
+        if path not in self._constants:
+            self._constants[path] = torch_objects.constant(path)
+        return self._constants[path]
+
+    def _usual_tensor(self, call: Call) -> StoredTensor | None:
+        """The one call that a state dict repeats, without the bookkeeping for each of its parts.
+
+        Nothing in it can nest or loop, and the tensor checks every number.
+        """
+        if type(call.args) is not tuple or len(call.args) != 6:
+            return None
+        data, offset, shape, stride = call.args[:4]
+        if not (type(data) is Call and data.function is PERSISTENT and type(data.args) is tuple):
+            return None
+        kinds = (type(offset), type(shape), type(stride), *map(type, data.args[:6]))
+        if kinds != (int, tuple, tuple, str, Name, str, str, int):
+            return None
+        tag, dtype, key, *rest = data.args
+        storage = self._persistent((tag, self._constant(dtype.path), key, *rest))
+        tensor = torch_objects.view(storage, offset, shape, stride)
+        self.budget.spend(16 + 2 * len(shape), len(key) + _copied_bytes(tensor))
+        return tensor
 
     def _call(self, call: Call) -> Any:
         function, args = call.function, call.args
         if function is PERSISTENT:
             return self._persistent(self.plain(args))
         name = _class_name(function)
+        if name == "torch._utils._rebuild_tensor_v2" and (tensor := self._usual_tensor(call)):
+            return tensor
         if name == "copyreg._reconstructor":  # How protocols 0 and 1 make an object.
+            self.budget.spend(len(args))
             name, args = _class_name(args[0]), [arg for arg in args[2:] if arg is not None]
         if name == "torch._tensor._rebuild_from_type_v2":  # A subclass: the values are enough.
             return self.plain(Call(args[0], args[2]))
         package = name.partition(".")[0]
         if package in _CONTENT and isinstance(call.state, Call):
             attributes = call.state.pairs or []
+            self.budget.spend(len(attributes))
             for key, value in zip(attributes[::2], attributes[1::2], strict=True):
                 if key in _CONTENT[package]:
                     return self.plain(value)
         args, state = [self.plain(arg) for arg in args], self.plain(call.state)
         pairs = [self.plain(value) for value in call.pairs or ()]
         items = [self.plain(value) for value in call.items or ()]
-        if package == "torch" and (made := torch_objects.build(name, args, state)) is not None:
-            return self._counted(made)
-        if package == "numpy" and (made := numpy_objects.build(name, args, state)) is not None:
-            return self._counted(made)
+        self.budget.spend()  # Before anything is made of them.
+        made = None
+        if package == "torch":
+            made = torch_objects.build(name, args, state)
+        elif package == "numpy":
+            made = numpy_objects.build(name, args, state, self.budget)
+        if made is not None:
+            self.budget.spend(size=_copied_bytes(made) if isinstance(made, StoredTensor) else 0)
+            return made
         if name == "torch.storage._load_from_bytes" and self._nested:
             return self._nested(raw(args[0]))
         if name in _MAPPINGS or call.pairs is not None:
             return _mapping(_MAPPINGS.get(name, dict), args, pairs, state)
         if name in _COLLECTIONS or call.items is not None:
-            values = [*(args[0] if args and name in _COLLECTIONS else ()), *items]
+            given = args[0] if args and name in _COLLECTIONS else ()
+            if isinstance(given, str | bytes):
+                raise MalformedError("it makes a collection out of text")
+            values = [*given, *items]
             return _COLLECTIONS.get(name, list)(_hashable(values) if "set" in name else values)
         return self._object(name, args, state)
-
-    def _counted(self, made: Any) -> Any:
-        if isinstance(made, StoredTensor) and made.storage is not None:
-            self._bytes += made.nbytes
-        return made
 
     def _object(self, name: str, args: list[Any], state: Any) -> Any:
         package, short = name.partition(".")[0], name.rpartition(".")[2]
@@ -146,11 +177,21 @@ class Interpreter:
         if short in _NAMESPACES and isinstance(state, dict | None):
             return state or {}
         if package == "__torch__" and isinstance(state, dict):
-            return torch_objects.scripted_state(state, self._scripted.get(name))
+            return torch_objects.scripted_state(state, self._scripted.get(name), self.budget)
         if isinstance(state, dict) and {"_parameters", "_buffers", "_modules"} <= state.keys():
-            return torch_objects.module_state(state)
+            return torch_objects.module_state(state, self.budget)
         parts = {"__inert__": name, "args": args or None, "state": state}
         return Inert({key: value for key, value in parts.items() if value is not None})
+
+
+def _copied_bytes(tensor: StoredTensor) -> int:
+    """The memory that a tensor may take beyond its data. A tie, or a plain view, takes none."""
+    if tensor.storage is None:
+        return 4 * sum(part.nbytes for part in tensor.parts if isinstance(part, StoredTensor))
+    if tensor.kind == "quantized":
+        return 8 * tensor.numel
+    size = tensor.nbytes
+    return size * len(tensor.flags) or (size if size > tensor.storage.record.size else 0)
 
 
 def _class_name(node: Any) -> str:
@@ -177,7 +218,7 @@ def _mapping(kind: type[dict[Any, Any]], args: list[Any], pairs: list[Any], stat
 def _hashable(values: list[Any]) -> list[Any]:
     """Keys as they are, or as text where they were objects, such as the members of an enum."""
     keys = [value if type(value) is str else _key(value) for value in values]
-    if len(keys) > 1000 and len({hash(key) for key in keys}) < len(keys) // 2:
+    if len(keys) > _MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > _MAX_COLLISIONS:
         raise LimitError("its keys collide, which would make reading take for ever")
     return keys
 
@@ -189,7 +230,22 @@ def _key(value: Any) -> Any:
         return f"torch.{value.value}" if value.kind == "dtype" else value.value
     if isinstance(value, StoredTensor | Storage):
         return f"<tensor {id(value)}>"
-    return repr(value) if isinstance(value, dict | list | set) else value
+    if isinstance(value, dict | list | set):
+        return repr(value) if _is_short(value) else f"<object {id(value)}>"
+    return value
+
+
+def _is_short(value: Any) -> bool:
+    """Whether its ``repr`` is. That of keys within keys would double at each level."""
+    pending, room = [value], _MAX_KEY_TEXT
+    while pending and room > 0:
+        value = pending.pop()
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            room -= len(value)
+            pending += [*value, *value.values()] if isinstance(value, dict) else value
+        else:
+            room -= len(value) if isinstance(value, str | bytes) else len(repr(value))
+    return room > 0
 
 
 def _path(parts: list[Any], separator: str) -> str:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptreg._formats.blob import Blob
-from ckptreg._formats.limits import MAX_OBJECTS, MAX_OPCODES, LimitError, MalformedError
+from ckptreg._formats.limits import Budget, LimitError, MalformedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,13 +44,13 @@ class _CutShortError(MalformedError):
         super().__init__("it ends too soon, so it was probably cut short")
 
 
-def parse_at(blob: Blob, offset: int) -> tuple[Any, int]:
+def parse_at(blob: Blob, offset: int, budget: Budget) -> tuple[Any, int]:
     """The pickle that starts at an offset, and where it ends, without reading far past it."""
     size = 2**10
     while True:
         size = min(size * 16, blob.size - offset)
         try:
-            root, length = parse(blob.read(offset, size))
+            root, length = parse(blob.read(offset, size), budget)
         except _CutShortError:
             if offset + size == blob.size:
                 raise
@@ -58,9 +58,9 @@ def parse_at(blob: Blob, offset: int) -> tuple[Any, int]:
             return root, offset + length
 
 
-def parse(data: bytes) -> tuple[Any, int]:
+def parse(data: bytes, budget: Budget) -> tuple[Any, int]:
     """The pickle at the start of ``data``, and its length."""
-    return _Machine(data).run()
+    return _Machine(data, budget).run()
 
 
 def text(data: bytes) -> str:
@@ -84,6 +84,7 @@ def _long(data: bytes) -> int:
 
 # Opcodes that push one value: constants, fixed fields, counted bytes and lines of text.
 _CONSTANTS = {b"N"[0]: None, 0x88: True, 0x89: False, b")"[0]: ()}
+_FOUR_BYTES = struct.Struct("<I")
 _FIELDS = {ord(op): struct.Struct(f) for op, f in {"J": "<i", "M": "<H", "G": ">d"}.items()}
 _COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     ord("X"): (4, _unicode),
@@ -109,42 +110,62 @@ _LINES: dict[int, Callable[[bytes], Any]] = {
 
 
 class _Machine:
-    def __init__(self, data: bytes) -> None:
-        self.data, self.position = data, 0
+    def __init__(self, data: bytes, budget: Budget) -> None:
+        self.data, self.position, self.budget = data, 0, budget
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
-        self.objects = 0
+        self.objects = budget.objects
 
     def run(self) -> tuple[Any, int]:
-        data, stack, memo, end = self.data, self.stack, self.memo, len(self.data)
-        position = 0
+        data, stack, marks, memo = self.data, self.stack, self.marks, self.memo
+        push, position, end = stack.append, 0, len(data)
+        four_bytes, fast_end = _FOUR_BYTES.unpack_from, end - 4
         # The opcodes that make up nearly all of a state dict are inline, for speed.
-        for _ in range(MAX_OPCODES):
+        for count in range(1, self.budget.instructions):
             if position >= end:
                 raise _CutShortError
             op = data[position]
             position += 1
-            if op == 0x4B and position < end:  # BININT1
-                stack.append(data[position])
-                position += 1
-            elif op == 0x68 and position < end:  # BINGET
-                stack.append(memo[data[position]])
-                position += 1
-            elif op == 0x72:  # LONG_BINPUT
-                memo[int.from_bytes(data[position : position + 4], "little")] = stack[-1]
+            if op == 0x72 and position <= fast_end:  # LONG_BINPUT
+                memo[four_bytes(data, position)[0]] = stack[-1]
                 position += 4
-                if len(memo) > 2 * MAX_OBJECTS:
-                    raise LimitError(f"it describes more than {MAX_OBJECTS:,} objects")
+            elif op == 0x68 and position < end:  # BINGET
+                push(memo[data[position]])
+                position += 1
+            elif op == 0x4B and position < end:  # BININT1
+                push(data[position])
+                position += 1
+            elif op == 0x28:  # MARK
+                marks.append(len(stack))
+            elif op == 0x74 and self.objects > 0:  # TUPLE
+                start = marks.pop()
+                stack[start:] = [tuple(stack[start:])]
+                self.objects -= 1
+            elif op == 0x85 and self.objects > 0:  # TUPLE1
+                stack[-1] = (stack[-1],)
+                self.objects -= 1
+            elif op == 0x52 and self.objects > 0:  # REDUCE
+                args = stack.pop()
+                stack[-1] = Call(stack[-1], args)
+                self.objects -= 1
+            elif op == 0x58 and position <= fast_end:  # BINUNICODE
+                start = position + 4
+                position = start + four_bytes(data, position)[0]
+                if position > end:
+                    raise _CutShortError
+                push(data[start:position].decode("utf-8", "surrogatepass"))
             elif op in _CONSTANTS:
-                stack.append(_CONSTANTS[op])
+                push(_CONSTANTS[op])
             elif op == 0x2E:  # STOP
+                self.budget.instructions -= count
+                self.budget.objects = self.objects
                 return stack.pop(), position
             else:
                 self.position = position
                 self.step(op)
                 position = self.position
-        raise LimitError(f"its pickle has more than {MAX_OPCODES:,} instructions")
+        raise LimitError("its pickle has too many instructions for a file of its size")
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
@@ -171,9 +192,9 @@ class _Machine:
         return values
 
     def push(self, value: Any) -> None:
-        self.objects += 1
-        if self.objects > MAX_OBJECTS:
-            raise LimitError(f"it describes more than {MAX_OBJECTS:,} objects")
+        self.objects -= 1
+        if self.objects < 0:
+            raise LimitError("it describes too many objects for a file of its size")
         self.stack.append(value)
 
     def step(self, op: int) -> None:
@@ -192,6 +213,7 @@ class _Machine:
     def name(self, module: str, name: str) -> Name:
         if not (isinstance(module, str) and isinstance(name, str)) or len(module + name) > 1024:
             raise MalformedError("its pickle names a class by something that is not a name")
+        self.objects -= len(module + name) // 32
         module = {"__builtin__": "builtins", "copy_reg": "copyreg"}.get(module, module)
         return Name(f"{module}.{name}")
 
@@ -226,8 +248,8 @@ class _Machine:
         if index >= 2**32:
             raise MalformedError("its pickle has an impossible memo index")
         self.memo[index] = self.stack[-1]
-        if len(self.memo) > 2 * MAX_OBJECTS:
-            raise LimitError(f"it describes more than {MAX_OBJECTS:,} objects")
+        if len(self.memo) > 4 * self.budget.objects:
+            raise LimitError("it remembers too many objects for a file of its size")
 
     def discard(self) -> None:
         self.pop(None if self.marks and self.marks[-1] == len(self.stack) else 1)
@@ -243,6 +265,7 @@ _STEPS_BY_OPCODE: dict[bytes, Callable[[_Machine], Any]] = {
     b"2": lambda m: m.push(m.stack[-1]),
     # The memo.
     b"q": lambda m: m.remember(m.number(1)),
+    b"r": lambda m: m.remember(m.number(4)),
     b"p": lambda m: m.remember(abs(int(m.line()[:20]))),
     b"\x94": lambda m: m.remember(len(m.memo)),
     b"h": lambda m: m.stack.append(m.memo[m.number(1)]),

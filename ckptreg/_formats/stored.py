@@ -6,6 +6,8 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 from ckptreg._formats.blob import Record
@@ -93,7 +95,8 @@ class StoredTensor:
 
     def __post_init__(self) -> None:
         numbers = (*self.shape, *self.stride, self.offset)
-        if len(self.shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in numbers):
+        whole = len(self.shape) <= 64 and {*map(type, numbers)} == {int}
+        if not whole or min(numbers) < 0 or max(numbers) >= 2**63:
             raise MalformedError("a tensor in it has an impossible shape")
         if self.dtype not in ITEM_SIZES:
             raise MalformedError(f"a tensor in it has the unknown dtype {self.dtype!r}")
@@ -101,7 +104,7 @@ class StoredTensor:
             return
         if len(self.stride) != len(self.shape):
             raise MalformedError("a tensor in it has strides that do not fit its shape")
-        last = self.offset + sum((n - 1) * s for n, s in zip(self.shape, self.stride, strict=True))
+        last = self.offset + sum(map(mul, self.shape, self.stride)) - sum(self.stride)
         room = self.storage.record.size * _PER_BYTE.get(self.dtype, 1) // ITEM_SIZES[self.dtype]
         if last >= room and 0 not in self.shape:
             raise MalformedError("a tensor in it reaches past the end of its data")
@@ -123,7 +126,8 @@ class StoredTensor:
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+    strides = accumulate((max(n, 1) for n in reversed(shape)), mul, initial=1)
+    return tuple(strides)[-2::-1]
 
 
 def leaves(data: Any) -> Iterator[Any]:

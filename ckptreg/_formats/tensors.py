@@ -39,7 +39,10 @@ def memory_of(tensor: torch.Tensor, size: int) -> memoryview:
 
 def allocate(size: int) -> torch.Tensor:
     """Bytes to fill. Faulting in small pages would take longer than the read itself."""
-    buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+    try:
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+    except RuntimeError as error:  # Which would pass for a sign of damage.
+        raise MemoryError(f"could not allocate {size:,} bytes") from error
     if _LIBC and size >= _HUGE_PAGE:
         skip = -buffer.data_ptr() % mmap.PAGESIZE
         start = ctypes.c_void_p(buffer.data_ptr() + skip)
@@ -89,7 +92,11 @@ class TensorReader:
                 self._fill(storage)
         if large:
             with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-                list(pool.map(self._fill, large))
+                try:
+                    filled = pool.map(self._fill, large)
+                except RuntimeError:  # No thread starts at exit, or past a limit on processes.
+                    filled = map(self._fill, large)
+                list(filled)
 
     def _fill(self, storage: Storage) -> None:
         record = storage.record

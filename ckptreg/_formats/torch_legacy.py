@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import struct
-import tarfile
 from typing import Any
 
 from ckptreg._formats.blob import Blob, Record
 from ckptreg._formats.contents import Contents
-from ckptreg._formats.limits import MalformedError
+from ckptreg._formats.limits import Budget, MalformedError
 from ckptreg._formats.objects import Interpreter
 from ckptreg._formats.pickles import parse_at
 from ckptreg._formats.stored import ITEM_SIZES, Storage
 from ckptreg._formats.torch_objects import dtype_name, view
 
 _MAGIC = 0x1950A86A20F9469CFC6C
+_BLOCK = 512
+_MEMBERS = (b"storages", b"tensors", b"pickle")
 
 
 class _Cursor:
@@ -24,7 +25,7 @@ class _Cursor:
         self.blob, self.position, self.interpreter = blob, position, interpreter
 
     def pickle(self) -> Any:
-        root, self.position = parse_at(self.blob, self.position)
+        root, self.position = parse_at(self.blob, self.position, self.interpreter.budget)
         return self.interpreter.plain(root)
 
     def skip(self, size: int) -> int:
@@ -41,8 +42,9 @@ class _Cursor:
         return Record(self.blob, self.skip(size), size)
 
 
-def parse_stream(blob: Blob, *, outermost: bool = True) -> Contents:
+def parse_stream(blob: Blob, outer: Budget | None = None) -> Contents:
     """A magic number, a version, system details, the object, its storages' keys, their bytes."""
+    budget = outer or Budget(blob.size)
     storages: dict[str, Storage] = {}
 
     def persistent(identity: Any) -> Any:
@@ -51,7 +53,7 @@ def parse_stream(blob: Blob, *, outermost: bool = True) -> Contents:
         if identity[0] != "storage":
             raise MalformedError("it refers to something that is not a tensor's data")
         _, kind, key, _, count, *window = identity
-        dtype = dtype_name(kind)
+        key, dtype = _key(key), dtype_name(kind)
         if key not in storages:
             # Where its bytes are is only known after the pickle.
             storages[key] = Storage(Record(blob, -1, int.__mul__(count, ITEM_SIZES[dtype])), dtype)
@@ -60,16 +62,16 @@ def parse_stream(blob: Blob, *, outermost: bool = True) -> Contents:
         return storages[key]
 
     def nested(data: bytes) -> Any:
-        return parse_stream(Blob.of(data), outermost=False).data
+        return parse_stream(Blob.of(data), budget).data
 
-    cursor = _Cursor(blob, 0, Interpreter(blob.size, persistent, nested if outermost else None))
+    cursor = _Cursor(blob, 0, Interpreter(budget, persistent, None if outer else nested))
     first = cursor.pickle()
     legacy = type(first) is int and first == _MAGIC
     data = first
     if legacy:
         cursor.pickle(), cursor.pickle()
         data = cursor.pickle()
-        for key in cursor.pickle():
+        for key in map(_key, cursor.pickle()):
             found = cursor.record(storages[key].dtype)
             if found.size != storages[key].record.size:
                 raise MalformedError("a tensor's data does not have the size that it should")
@@ -81,26 +83,42 @@ def parse_stream(blob: Blob, *, outermost: bool = True) -> Contents:
 
 def parse_tar(blob: Blob) -> Contents:
     """The first format, in which torchvision's ResNets were released: three files in a tar."""
-    objects: dict[int, Any] = {}
-    interpreter = Interpreter(blob.size, lambda identity: objects[int(identity)])
-    blob.file.seek(0)
-    try:
-        with tarfile.open(fileobj=blob.file, mode="r:") as archive:
-            members = [archive.getmember(name) for name in ("storages", "tensors", "pickle")]
-    except (tarfile.TarError, KeyError) as error:
-        raise MalformedError(
-            "it is a tar archive that was cut short, or that torch did not write; if it has "
-            "checkpoints in it, unpack it first"
-        ) from error
-    storages, tensors, pickled = (_Cursor(blob, m.offset_data, interpreter) for m in members)
+    objects: dict[str, Any] = {}
+    interpreter = Interpreter(Budget(blob.size), lambda identity: objects[_key(identity)])
+    storages, tensors, pickled = (_Cursor(blob, start, interpreter) for start in _members(blob))
     for _ in range(storages.pickle()):
         key, _, kind = storages.pickle()
-        objects[key] = Storage(storages.record(dtype_name(kind)), dtype_name(kind))
+        objects[_key(key)] = Storage(storages.record(dtype_name(kind)), dtype_name(kind))
     for key, root, offset, _ in storages.pickle():
-        objects[key] = Storage(objects[root].record, objects[root].dtype, offset=offset)
+        objects[_key(key)] = Storage(
+            objects[_key(root)].record, objects[_key(root)].dtype, offset=offset
+        )
     for _ in range(tensors.pickle()):
         key, storage, _ = tensors.pickle()
         rank = tensors.integers(1)[0] & 0xFFFFFFFF
         shape, stride = tensors.integers(rank), tensors.integers(rank)
-        objects[key] = view(objects[storage], tensors.integers(1)[0], shape, stride)
+        objects[_key(key)] = view(objects[_key(storage)], tensors.integers(1)[0], shape, stride)
     return Contents(blob, "tar", pickled.pickle())
+
+
+def _members(blob: Blob) -> list[int]:
+    """Where torch's files start. tarfile can be made to loop, or to allocate what a header says."""
+    starts, position = {}, 0
+    while position + _BLOCK <= blob.size and any(header := blob.read(position, _BLOCK)):
+        size = int(header[124:136].strip(b"\0 ") or b"0", 8)
+        blob.check(position + _BLOCK, size)
+        starts[header[:100].rstrip(b"\0")] = position + _BLOCK
+        position += _BLOCK + size + -size % _BLOCK
+    if not starts.keys() >= {*_MEMBERS}:
+        raise MalformedError(
+            "it is a tar archive that was cut short, or that torch did not write; if it has "
+            "checkpoints in it, unpack it first"
+        )
+    return [starts[name] for name in _MEMBERS]
+
+
+def _key(value: Any) -> str:
+    """As text, whose hashes a file cannot make collide."""
+    if not isinstance(value, str | int):
+        raise MalformedError("it names a tensor's data by something that is not a name")
+    return str(value)

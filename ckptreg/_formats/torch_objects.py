@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import replace
 from typing import Any
 
-from ckptreg._formats.limits import MalformedError
+from ckptreg._formats.limits import Budget, MalformedError
 from ckptreg._formats.stored import ITEM_SIZES, TYPE_NAMES, Storage, StoredTensor, TorchValue
 
 _STORAGE_DTYPES = {f"{name}Storage": dtype for dtype, name in TYPE_NAMES.items()}
@@ -77,7 +77,7 @@ def view(
 ) -> StoredTensor:
     if not isinstance(storage, Storage):
         raise MalformedError("a tensor in it has no data")
-    lazy = tuple(name for name in ("conj", "neg") if flags and flags[0] and flags[0].get(name))
+    lazy = tuple(filter(flags[0].get, ("conj", "neg"))) if flags and flags[0] else ()
     return StoredTensor(
         dtype or storage.dtype,
         _sizes(shape),
@@ -88,28 +88,34 @@ def view(
     )
 
 
-def module_state(attributes: dict[str, Any]) -> ModuleState:
+def module_state(attributes: dict[str, Any], budget: Budget) -> ModuleState:
     """What ``state_dict()`` would give for a module with these attributes."""
-    left_out = attributes.get("_non_persistent_buffers_set", ())
+    left_out = {*attributes.get("_non_persistent_buffers_set", ())}
     members = {**attributes["_parameters"], **attributes["_buffers"], **attributes["_modules"]}
-    return _flattened({name: value for name, value in members.items() if name not in left_out})
+    return _flattened(
+        {name: value for name, value in members.items() if name not in left_out}, budget
+    )
 
 
-def scripted_state(attributes: dict[str, Any], declared: set[str] | None) -> ModuleState:
+def scripted_state(
+    attributes: dict[str, Any], declared: set[str] | None, budget: Budget
+) -> ModuleState:
     """The same for TorchScript, where only the code tells a buffer from any other tensor."""
     return _flattened(
         {
             name: value
             for name, value in attributes.items()
             if declared is None or name in declared or isinstance(value, ModuleState)
-        }
+        },
+        budget,
     )
 
 
-def _flattened(members: dict[str, Any]) -> ModuleState:
+def _flattened(members: dict[str, Any], budget: Budget) -> ModuleState:
     state = ModuleState()
     for name, member in members.items():
         if isinstance(member, ModuleState):
+            budget.spend(len(member), len(member) * str.__len__(name) + sum(map(len, member)))
             state.update({f"{name}.{key}": value for key, value in member.items()})
         elif isinstance(member, StoredTensor):
             state[name] = member
@@ -128,7 +134,7 @@ def _sparse(layout: str, data: tuple[Any, ...]) -> StoredTensor:
 
 
 def _sizes(value: Any) -> tuple[int, ...]:
-    sizes = tuple(value.value if isinstance(value, TorchValue) else value)
-    if not all(type(size) is int for size in sizes):
+    sizes = value.value if isinstance(value, TorchValue) else value
+    if not isinstance(sizes, tuple | list) or {*map(type, sizes)} - {int}:
         raise MalformedError("a tensor in it has an impossible shape")
-    return sizes
+    return tuple(sizes)

@@ -17,6 +17,7 @@ from ckptreg._formats.contents import Contents
 from ckptreg._formats.limits import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
+    Budget,
     LimitError,
     MalformedError,
     max_inflated,
@@ -40,6 +41,9 @@ class _Entry(Record):
         self.archive, self.info = archive, info
 
     def read(self) -> bytes:
+        self.archive.budget.metadata -= self.size
+        if self.archive.budget.metadata < 0:
+            raise LimitError("its metadata unpacks to far more than the file holds")
         return b"".join(self.chunks())
 
     def chunks(self) -> Iterator[bytes]:
@@ -100,8 +104,10 @@ class _Entry(Record):
 
 class _Archive:
     def __init__(self, blob: Blob) -> None:
-        self.blob = blob
-        infos, start, self.comment = _directory(blob)
+        self.blob, self.budget = blob, Budget(blob.size)
+        infos, start, comment = _directory(blob)
+        # zipfile does not mind if the comment is cut off, but its length is still there.
+        self.commented = bool(comment) or blob.read(blob.size - 2, 2) == b"\x10\0"
         self.sealed = _check_seal(blob, start)
         if len(infos) > MAX_ENTRIES or sum(i.compress_size for i in infos) > blob.size:
             raise LimitError("it lists more records than it can hold")
@@ -125,7 +131,7 @@ class _Archive:
 
     def storage(self, identity: Any) -> Storage:
         tag, dtype, key = identity[:3]
-        if tag != "storage" or f"data/{key}" not in self.entries:
+        if tag != "storage" or not isinstance(key, str | int) or f"data/{key}" not in self.entries:
             raise MalformedError("a tensor's data is missing from it")
         which = (key, dtype_name(dtype))
         if which not in self.storages:
@@ -145,11 +151,11 @@ class _Archive:
 
 def parse(blob: Blob) -> Contents:
     archive = _Archive(blob)
-    root, _ = pickles.parse(archive.entries["data.pkl"].read())
+    root, _ = pickles.parse(archive.entries["data.pkl"].read(), archive.budget)
     scripted = "constants.pkl" in archive.entries
     classes = archive.scripted_classes() if scripted else None
-    data = Interpreter(blob.size, archive.storage, scripted=classes).plain(root)
-    if archive.comment and not archive.sealed and isinstance(data, dict) and "ckptreg" in data:
+    data = Interpreter(archive.budget, archive.storage, scripted=classes).plain(root)
+    if archive.commented and not archive.sealed and isinstance(data, dict) and "ckptreg" in data:
         raise MalformedError("the checksum at its end is damaged")
     records = list(archive.entries.values())
     return Contents(blob, "torchscript" if scripted else "zip", data, archive.checksummed, records)
