@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ckptreg import _torch_private
+from ckptreg._errors import ConfigError
 from ckptreg._formats import zip_frames
 from ckptreg._formats.blob import Record
 from ckptreg._formats.contents import reading
@@ -114,6 +115,10 @@ class _Pickler(pickle.Pickler):
                 return value.__reduce_ex__(2)
         if not isinstance(value, torch.Tensor):
             return NotImplemented
+        if type(value) is not torch.Tensor:
+            raise ConfigError(
+                f"A {type(value).__name__} can only be saved by a Checkpointer, as state."
+            )
         if value.layout != torch.strided or value.is_quantized or value.is_meta:
             return value.detach().__reduce_ex__(2)
         ordered = in_memory_order(value)

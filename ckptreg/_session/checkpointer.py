@@ -162,6 +162,8 @@ class Checkpointer:
         """
         self._ready()
         group = self._ranks
+        if group.size > 1 and self._state.is_sharded():
+            group.expect_all("save")
         save = Save(
             self._directory,
             self._builder,
@@ -255,4 +257,5 @@ class Checkpointer:
         self._closed = DirectoryBusyError(
             f"A newer Checkpointer in this process has taken over {self.directory}."
         )
+        self._cadence.close()
         self._directory.release()

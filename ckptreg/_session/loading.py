@@ -40,6 +40,8 @@ def read(source: Source, *, storage_options: StorageOptions = None) -> Any:
 
 def write(data: Mapping[str, Any], path: Source, *, storage_options: StorageOptions = None) -> None:
     """Write one ``.pth`` as a save would: plain data, checksummed, durable, whole or not at all."""
+    if not isinstance(data, Mapping):
+        raise ConfigError(f"write takes a mapping first, such as a state dict, not {data!r:.60}.")
     store, name = split(path, storage_options)
     encoded = Encoded(Flattener().payload(data))
     store.write(name, encoded, encoded.size_hint)

@@ -20,6 +20,7 @@ class Cadence:
             raise ConfigError(f"every_minutes must be a number above 0, not {minutes!r}.")
         self.signal: int | None = None
         self._minutes, self._since, self._pid = minutes, time.monotonic(), os.getpid()
+        self._closed = False
         numbers = _signals(preemption)
         if numbers and threading.current_thread() is not threading.main_thread():
             raise ConfigError("preemption needs the main thread: only that can handle signals.")
@@ -27,9 +28,10 @@ class Cadence:
         self.active = bool(numbers or minutes)
 
     def _handle(self, number: int, frame: Any) -> None:
-        if os.getpid() != self._pid and number == signal.SIGTERM:
-            # A forked worker has inherited this, and its parent must still be able to end it.
-            signal.signal(number, signal.SIG_DFL)
+        # A later handler has put this one back after it was closed; or a forked worker has
+        # inherited it, and its parent must still be able to end it.
+        if self._closed or (os.getpid() != self._pid and number == signal.SIGTERM):
+            signal.signal(number, self._before[signal.Signals(number)] or signal.SIG_DFL)
             signal.raise_signal(number)
         self.signal = number
 
@@ -41,10 +43,11 @@ class Cadence:
         self._since = time.monotonic()
 
     def close(self) -> None:
-        for number, handler in self._before.items():
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._before = {}
+        self._closed = True
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in self._before.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _signals(preemption: bool | Iterable[int]) -> list[signal.Signals]:

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from ckptreg import _torch_private
-from ckptreg._errors import CheckpointError, warn
+from ckptreg._errors import CheckpointError, ConfigError, warn
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,8 +48,13 @@ class Ranks:
         self.agree(topic, lambda: results.append(local()), lambda _: None)
         return results[0]
 
+    def expect_all(self, call: str) -> None:
+        """Wait in full for every rank in this call, which rank 0 cannot make alone."""
+
     def group(self) -> Any:
         """A process group of ckptreg's own, for ``torch.distributed.checkpoint``."""
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            raise ConfigError("Sharded state is saved by all ranks, so distributed must be True.")
         return None
 
 
@@ -112,6 +117,9 @@ class _World(Ranks):
         if isinstance(outcome, _Failure):
             raise outcome.kind(outcome.message)
         return outcome
+
+    def expect_all(self, call: str) -> None:
+        self._joined[call] = True
 
     def group(self) -> Any:
         if self._group is None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ class Resumer:
     options: StorageOptions
     skip: Iterable[str]
     strict: bool
+    _races: int = 0
 
     def __post_init__(self) -> None:
         self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip)
@@ -74,24 +76,22 @@ class Resumer:
 
     def from_source(self, source: Source, *, pin: bool) -> Resumed:
         text = as_text(source)
-        file = self._find(lambda: finding.named(self.directory, text, is_best=source == "best"))
-        if file:
-            return self._from_file(file, pin=pin)
+        while file := self._find(
+            lambda: finding.named(self.directory, text, is_best=source == "best")
+        ):
+            if resumed := self._from_file(file, pin=pin):
+                return resumed
         path = text if is_url(text) else Path(text)
         match = self.directory.layout.match(os.path.basename(text))
         return self._restore(lambda: open_source(text, self.options), path, match and match.step)
 
     def from_newest(self) -> Resumed | None:
-        races = 0
         while file := self._find(lambda: finding.newest_sound(self.directory)):
             try:
-                return self._from_file(file, pin=False)
+                if resumed := self._from_file(file, pin=False):
+                    return resumed
             except CorruptCheckpointError as error:
                 self.directory.files.mark_damaged(file, str(error))
-            except NotFoundError:
-                races += 1
-                if races > _RACES:
-                    raise
         self.directory.position = Position()
         return None
 
@@ -125,12 +125,17 @@ class Resumer:
     def _find(self, find: Callable[[], File | None]) -> File | None:
         return lead(self.ranks, self.directory, "resume", find)
 
-    def _from_file(self, file: File, *, pin: bool) -> Resumed:
+    def _from_file(self, file: File, *, pin: bool) -> Resumed | None:
+        """None if a live writer has deleted the file since it was found."""
         store = self.directory.store
-        path = store.locate(file.name)
-        return self._restore(
-            lambda: open_in(store, file.name, folder=file.folder), path, file.step, file, pin=pin
-        )
+        open_it = partial(open_in, store, file.name, folder=file.folder)
+        try:
+            return self._restore(open_it, store.locate(file.name), file.step, file, pin=pin)
+        except NotFoundError:
+            self._races += 1
+            if self._races > _RACES:
+                raise
+            return None
 
     def _restore(
         self,

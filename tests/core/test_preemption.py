@@ -62,3 +62,15 @@ def test_a_save_is_due_some_minutes_after_the_last(tmp_path, monkeypatch):
             if ckpt.due():
                 ckpt.save(step)
         assert steps(ckpt) == [2, 5]
+
+
+def test_a_checkpointer_that_was_taken_over_does_not_swallow_signals(tmp_path):
+    caught = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: caught.append(True))
+    ckptreg.Checkpointer(tmp_path, training(), preemption=True).save(0)
+    with ckptreg.Checkpointer(tmp_path, training(), preemption=True) as ckpt:
+        ckpt.save(1)
+    signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    assert caught

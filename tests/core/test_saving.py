@@ -38,10 +38,12 @@ def run(directory, saves, plugins=(), **options):
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("mmap", [False, True])
 def test_a_checkpoint_is_an_ordinary_file(background, mmap, tmp_path):
+    if mmap and torch.__version__ < "2.1":
+        pytest.skip("this torch cannot map a file")
     state = train(training())
     with ckptreg.Checkpointer(tmp_path / "é [1]", state, background=background) as ckpt:
         path = ckpt.save(0, {"loss": torch.tensor(0.5)}, {"note": "hello"}).path
-    payload = torch.load(path, weights_only=True, mmap=mmap)
+    payload = torch.load(path, weights_only=True, **({"mmap": True} if mmap else {}))
     header = payload.pop("ckptreg")
     assert_same(payload, {**snapshot(state), "note": "hello"})
     assert payload["model"]._metadata == state["model"].state_dict()._metadata
@@ -77,7 +79,8 @@ class Options:
 def test_extras_are_stored_as_plain_data(given, stored, tmp_path):
     with ckptreg.Checkpointer(tmp_path, training()) as ckpt:
         path = ckpt.save(0, extra={"x": given}).path
-    for loaded in (torch.load(path, weights_only=True)["x"], ckptreg.read(path)["x"]):
+    safely = torch.__version__ >= "2.6"  # Before, it refused Python's bytes, sets and Counters.
+    for loaded in (torch.load(path, weights_only=safely)["x"], ckptreg.read(path)["x"]):
         assert type(loaded) is type(stored)
         assert_same(loaded, stored)
 

@@ -131,7 +131,7 @@ def test_a_secret_that_a_driver_repeats_is_cut_out(s3, monkeypatch):
     def refuse(*args, **kwargs):
         raise PermissionError(f"no such key: {KEY}")
 
-    monkeypatch.setattr(type(s3.fs), "_ls", refuse)
+    monkeypatch.setattr(type(s3.fs), "_lsdir", refuse)
     with pytest.raises(ckptreg.StorageError, match=r"no such key: \*\*\*") as caught:
         opened(s3, "refused", training())
     assert KEY not in "".join(traceback.format_exception(caught.value))

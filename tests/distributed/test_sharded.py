@@ -219,3 +219,20 @@ def test_a_torch_too_old_says_so(tmp_path):
         ckptreg.Checkpointer(tmp_path, train(training())).save(
             0, extra={"x": torch.ones(1).as_subclass(DTensor)}
         )
+
+
+def save_alone(rank, directory):
+    state = sharded()
+    if rank == 0:
+        with pytest.raises(ckptreg.ConfigError, match="distributed must be True"):
+            ckptreg.Checkpointer(directory, state, distributed=False).save(0)
+        with pytest.raises(ckptreg.CheckpointError, match="Every rank must"):
+            ckptreg.Checkpointer(directory, state, timeout=1).save(0)
+        with pytest.raises(ckptreg.ConfigError, match="DTensor"):
+            ckptreg.write(state["model"].state_dict(), directory / "x.pth")
+    dist.barrier()
+    return names(directory)
+
+
+def test_one_rank_alone_cannot_save_sharded_state_and_does_not_hang(tmp_path):
+    assert on_ranks(2, save_alone, tmp_path) == [[], []]

@@ -1,0 +1,236 @@
+"""Each measure gives a figure for ckptreg and for whatever it is compared with."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import statistics
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from harness import (
+    counter,
+    extra_memory,
+    flat_tensors,
+    fsync,
+    race,
+    state_dicts,
+    trained,
+    transformer,
+)
+from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+import ckptreg
+
+Figures = dict[str, float]
+KEEP_ONE = [{"type": "keep_last", "n": 1}]
+
+
+def synced_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    state = trained(transformer(gigabytes))
+    size = sum(tensor.nbytes for tensor in flat_tensors(state).values())
+
+    def ours(turn: Path) -> None:
+        with ckptreg.Checkpointer(turn, state) as ckpt:
+            ckpt.save(0)
+
+    def with_safetensors(turn: Path) -> None:
+        safetensors.torch.save_file(flat_tensors(state), turn / "file")
+        fsync(turn / "file")
+
+    def with_torch(turn: Path) -> None:
+        torch.save(state_dicts(state), turn / "file")
+        fsync(turn / "file")
+
+    block = mmap.mmap(-1, 2**23)
+    block.write(os.urandom(len(block)))
+
+    def raw(turn: Path, flag: int) -> None:
+        fd = os.open(turn / "file", os.O_WRONLY | os.O_CREAT | flag)
+        os.posix_fallocate(fd, 0, size)
+        for _ in range(size // len(block)):
+            os.write(fd, block)
+        os.fsync(fd)
+        os.close(fd)
+
+    contenders = {
+        "ckptreg": ours,
+        "safetensors": with_safetensors,
+        "torch.save": with_torch,
+        "torch DCP": lambda turn: dcp.save(flat_tensors(state), checkpoint_id=turn),
+        "raw write, direct": lambda turn: raw(turn, os.O_DIRECT),
+        "raw write, buffered": lambda turn: raw(turn, 0),
+    }
+    return race(contenders, folder, rounds)
+
+
+def stall(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    state, steps = trained(transformer(gigabytes)), itertools.count()
+    tensors = list(flat_tensors(state).values())
+    buffers = [tensor.clone() for tensor in tensors]
+    stager = DefaultStager(StagingOptions(False, False, False, False))  # It reuses its buffers too.
+
+    def bare(turn: Path) -> None:
+        for buffer, tensor in zip(buffers, tensors, strict=True):
+            buffer.copy_(tensor)
+
+    def with_dcp(turn: Path) -> Any:
+        return dcp.async_save(flat_tensors(state), async_stager=stager, checkpoint_id=turn).result
+
+    with ckptreg.Checkpointer(folder / "run", state, plugins=KEEP_ONE, background=True) as ckpt:
+
+        def ours(turn: Path) -> Any:
+            ckpt.save(next(steps))
+            return ckpt.wait
+
+        contenders = {"ckptreg": ours, "bare copy": bare, "torch DCP, async": with_dcp}
+        return race(contenders, folder, rounds)
+
+
+def verified_resume(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    """From the page cache, into a model and an optimizer that has no state yet."""
+    state = trained(transformer(gigabytes))
+    model = state["model"]
+    with ckptreg.Checkpointer(folder / "run", state) as ckpt:
+        path = ckpt.save(0).path
+    del state, ckpt
+
+    def fresh() -> dict[str, Any]:
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    def ours(turn: Path) -> Any:
+        live = fresh()
+        ckptreg.Checkpointer(folder / "run", live).resume()
+        return live.clear
+
+    def with_torch(**options: bool) -> Any:
+        live, loaded = fresh(), torch.load(path, weights_only=True, **options)
+        for name, value in live.items():
+            value.load_state_dict(loaded[name])
+        del loaded
+        return live.clear
+
+    contenders = {
+        "ckptreg": ours,
+        "torch.load": lambda turn: with_torch(),
+        "torch.load, mapped and unread": lambda turn: with_torch(mmap=True),
+    }
+    return race(contenders, folder, rounds)
+
+
+def hook_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    """What each hook's `after_train_epoch` takes in a real Runner, once its write has ended."""
+    from mmengine.hooks import CheckpointHook
+    from mmengine.model import BaseModel
+    from mmengine.runner import Runner
+
+    state = trained(transformer(gigabytes))
+
+    class Model(BaseModel):
+        def __init__(self) -> None:
+            super().__init__()
+            self.layers = state["model"]
+
+        def init_weights(self) -> None:
+            """They have been."""
+
+        def train_step(self, data: Any, optim_wrapper: Any) -> dict[str, torch.Tensor]:
+            for thread in threading.enumerate():
+                if thread.name == "ckptreg":  # An epoch outlasts a write.
+                    thread.join()
+            os.sync()
+            return {"loss": torch.tensor(1.0)}
+
+    def timed(name: str, kind: Any, **options: Any) -> float:
+        seconds = []
+
+        class Timed(kind):
+            def after_train_epoch(self, runner: Any) -> None:
+                start = time.perf_counter()
+                super().after_train_epoch(runner)
+                seconds.append(time.perf_counter() - start)
+
+        Runner(
+            Model(),
+            str(folder / name),
+            train_dataloader=torch.utils.data.DataLoader([0]),
+            train_cfg={"by_epoch": True, "max_epochs": rounds + 1},
+            optim_wrapper={"optimizer": state["optimizer"]},
+            default_hooks={"checkpoint": Timed(interval=1, max_keep_ckpts=1, **options)},
+            log_level="ERROR",
+            experiment_name=name,
+        ).train()
+        return statistics.median(seconds[1:])
+
+    return {
+        "ckptreg": timed("ours", ckptreg.MMEngineHook),
+        "ckptreg, background": timed("background", ckptreg.MMEngineHook, background=True),
+        "stock hook": timed("stock", CheckpointHook),
+    }
+
+
+def footprint(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    state = trained(transformer(gigabytes))
+    weights = sum(tensor.nbytes for tensor in state["model"].state_dict().values())
+    with ckptreg.Checkpointer(folder, state, plugins=KEEP_ONE) as ckpt:
+        memory = extra_memory(lambda: ckpt.save(0))
+    ckptreg.load_weights(nn.Linear(1, 1), nn.Linear(1, 1).state_dict())  # Imports are reads too.
+    before = counter("io", "rchar")
+    ckptreg.load_weights(state["model"], folder / "latest.pth")
+    read = (counter("io", "rchar") - before) / weights
+
+    freeze, work = 0.0, torch.ones(64, 64)
+    with ckptreg.Checkpointer(folder, state, plugins=KEEP_ONE, background=True) as ckpt:
+        for step in range(1, rounds + 1):
+            ckpt.save(step)
+            last = time.perf_counter()
+            while any(thread.name == "ckptreg" for thread in threading.enumerate()):
+                work @ work
+                freeze, last = max(freeze, time.perf_counter() - last), time.perf_counter()
+    return {"extra MB": memory, "longest freeze, ms": freeze * 1000, "bytes read / weights": read}
+
+
+def _small_tensors() -> nn.Module:
+    return nn.Sequential(*(nn.Linear(16, 16) for _ in range(10_000)))
+
+
+def small_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    model = _small_tensors()
+
+    def ours(turn: Path) -> None:
+        with ckptreg.Checkpointer(turn, {"model": model}) as ckpt:
+            ckpt.save(0)
+
+    contenders = {
+        "ckptreg": ours,
+        "torch.save": lambda turn: torch.save(model.state_dict(), turn / "file"),
+    }
+    return race(contenders, folder, rounds)
+
+
+def small_read(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    with ckptreg.Checkpointer(folder / "run", {"model": _small_tensors()}) as ckpt:
+        path = ckpt.save(0).path
+    contenders = {
+        "ckptreg": lambda turn: ckptreg.read(path),
+        "torch.load": lambda turn: torch.load(path, weights_only=True),
+    }
+    return race(contenders, folder, rounds)
+
+
+def long_run(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    """Medians of the last 21 saves up to the 1,000th and the 10,000th, all of them real."""
+    seconds = []
+    with ckptreg.Checkpointer(folder, {"model": nn.Linear(4, 4)}) as ckpt:
+        for step in range(10_000):
+            start = time.perf_counter()
+            ckpt.save(step, {"loss": 1 / (step + 1)})
+            seconds.append(time.perf_counter() - start)
+    return {f"save {n:,}": statistics.median(seconds[n - 21 : n]) for n in (1000, 10_000)}
