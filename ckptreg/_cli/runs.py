@@ -77,22 +77,25 @@ def _listing(found: tools.Listing, metrics: list[str]) -> View:
 
 def _checkpoints(found: tools.Listing, metrics: list[str]) -> View:
     inherited = list(dict.fromkeys(name for c in found.checkpoints for name in c.best_so_far))
+    scores = {
+        f">{name}": _scores([c.scores.get(name) for c in found.checkpoints])
+        for name in metrics
+        if name not in inherited
+    }
+    for name in inherited:
+        bests = [c.best_so_far.get(name, c.scores.get(name)) for c in found.checkpoints]
+        scores[f">best {name}"] = _scores(bests)
     rows: list[tuple[Text | str, ...]] = [
         (
             text(checkpoint.step, "bold"),
             joined(*checkpoint.files, *(text(link, "cyan") for link in checkpoint.links)),
             size(checkpoint.size),
-            *(_score(checkpoint.scores.get(name)) for name in metrics if name not in inherited),
-            *(
-                _score(checkpoint.best_so_far.get(name, checkpoint.scores.get(name)))
-                for name in inherited
-            ),
+            *(column[row] for column in scores.values()),
             reasons(checkpoint.kept_by) or text("nothing: due to go", "red"),
         )
-        for checkpoint in found.checkpoints
+        for row, checkpoint in enumerate(found.checkpoints)
     ]
-    titles = [*(f">{m}" for m in metrics if m not in inherited), *(f">best {m}" for m in inherited)]
-    yield table([">step", "files", ">size", *titles, "kept by"], rows)
+    yield table([">step", "files", ">size", *scores, "kept by"], rows)
     # A best so far says neither at which step it was reached nor, from mmengine, which way is up.
     curves, modes = [], {m: mode for m, mode in found.tracked.items() if m not in inherited}
     for name in dict.fromkeys([*metrics, *inherited]):
@@ -114,8 +117,12 @@ def _curve(name: str, series: dict[int, float], mode: str | None) -> tuple[Text,
     return text(name, "bold"), sparkline(list(series.values()), 40, mode), text(note, "dim")
 
 
-def _score(score: float | None) -> str:
-    return "" if score is None else f"{score:.5g}"
+def _scores(column: list[float | None]) -> list[str]:
+    """Five digits each, with the decimal points in line unless a number needs an exponent."""
+    short = [f"{score:.5g}" for score in column if score is not None]
+    decimals = max((len(number.partition(".")[2]) for number in short), default=0)
+    form = ".5g" if any("e" in number for number in short) else f".{decimals}f"
+    return ["" if score is None else format(score, form) for score in column]
 
 
 def reasons(names: Iterable[str]) -> Text:

@@ -28,10 +28,10 @@ def train(directory):
     labels = (inputs @ torch.randn(32, 10) + 2 * torch.randn(3000, 10)).argmax(1)
     model = nn.Sequential(nn.Linear(32, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU())
     model.append(nn.Linear(512, 10))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4)
     state = {"model": model, "optimizer": optimizer}
     with ckptreg.Checkpointer(directory, state, plugins=PLUGINS) as checkpointer:
-        for epoch in range(1, 41):
+        for epoch in range(1, 39):
             for batch in torch.randperm(1000).split(200):
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(inputs[batch]), labels[batch])

@@ -23,6 +23,7 @@ def load(path):
 @pytest.mark.parametrize(
     "source", [LEGACY / "swin.torch1.pth", TESTS / "data/mm/mmengine_epoch_2.pth"]
 )
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="weights_only refused Counters")
 def test_an_old_pickle_becomes_one_that_torch_opens_safely(cli, source):
     with pytest.raises(Exception, match="[Ww]eights.only"):
         load(source)
@@ -48,7 +49,8 @@ def test_a_files_code_is_not_run(cli):
 @pytest.mark.parametrize("options", [[], ["-p", "drop:patterns=absent"], ["--dtype", "float32"]])
 def test_a_checkpoint_whose_weights_did_not_change_still_resumes(cli, make_run, options):
     saved = snapshot(make_run([None]))
-    assert cli("convert", "run/step_1.pth", "copy.pth", *options).err == ""
+    warning = cli("convert", "run/step_1.pth", "copy.pth", *options).err
+    assert ("changed nothing" in warning) == ("-p" in options)
     state = training()
     assert ckptreg.Checkpointer("other", state).resume("copy.pth").step == 1
     assert_same(snapshot(state), saved)
