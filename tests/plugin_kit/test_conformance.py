@@ -27,6 +27,7 @@ def test_our_plugins_conform(name):
     check_plugin({"type": name, **OPTIONS.get(name, {})})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ovsegmentor_stage1", "swin_all_changes"])
 def test_our_plugins_conform_on_the_models_they_are_for(case):
     record = recorded("warmstart", case)
@@ -194,11 +195,13 @@ def test_the_callers_plugin_and_model_are_left_alone():
     assert_same(model.state_dict(), before)
 
 
+@pytest.mark.slow
 def test_a_source_that_the_plugin_does_not_make_fit_is_a_fault():
     with pytest.raises(PluginError, match="does not fit"):
         check_plugin("swin", model=network(), source=network(classes=5).state_dict())
 
 
+@pytest.mark.slow
 def test_keys_that_the_model_rebuilds_must_be_declared():
     model = nn.ModuleDict({"prompt_learner": nn.Linear(2, 2)})
     model.prompt_learner.register_buffer("token_prefix", torch.zeros(2))

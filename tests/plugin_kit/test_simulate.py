@@ -56,7 +56,7 @@ def test_it_says_when_and_why():
     assert [v.reasons for v in result.verdicts] == [("best",), ("keep_last", "newest")]
 
 
-@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("late", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(
     "beside",
     [
