@@ -64,7 +64,7 @@ def recognised(store: Store, items: Mapping[str, Item]) -> Naming:
     # In a file of its own, an unknown script's latest or best does not say which step it is.
     latest, best = (
         alias if name == "ckptreg" or (alias in items and items[alias].target) else None
-        for alias in (Layout.latest, Layout.best)
+        for alias in ("latest.pth", "best.pth")
     )
     if name not in ("mmengine", "mmcv 1.x"):
         return Naming(Layout(numbered or Layout.numbered, latest=latest, best=best), origin=name)
