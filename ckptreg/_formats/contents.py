@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from ckptreg._formats.limits import LimitError, MalformedError
 from ckptreg._formats.stored import StoredTensor, leaves
 
 # What Python and torch raise when a file's values are not of the kind that the format says.
-_NONSENSE: tuple[type[Exception], ...] = (
+_NONSENSE: tuple[Any, ...] = (
     ArithmeticError,
     AttributeError,
     LookupError,
@@ -88,3 +89,18 @@ def reading(name: str) -> Iterator[None]:
         raise CorruptCheckpointError(
             f"{name} cannot be read: it is damaged, or is not a checkpoint ({detail}). {way_out}"
         ) from error
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Hold off the cycle collector while many objects are made, none of them garbage.
+
+    Its passes over them took a third of the time to read a file of many small tensors.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -26,6 +26,7 @@ from ckptreg._formats.objects import Interpreter
 from ckptreg._formats.stored import Storage
 from ckptreg._formats.torch_objects import dtype_name
 
+_ONE_READ = 2**16
 _SCRIPTED_CLASS = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n  __buffers__ = \[(.*)\]$", re.MULTILINE
 )
@@ -60,6 +61,9 @@ class _Entry(Record):
         self._verify(start, crc, size)
 
     def fill(self, view: memoryview) -> None:
+        if self.archive.sealed and self.size == self.info.compress_size < _ONE_READ:
+            view[:] = self._read_framed()
+            return
         position = 0
         if self.info.compress_type != zipfile.ZIP_STORED:
             for piece in self.chunks():
@@ -72,6 +76,16 @@ class _Entry(Record):
             self.blob.read_into(start + position, part)
             crc = zlib_ng.crc32(part, crc)  # While it is still in the processor's cache.
         self._verify(start, crc, self.info.compress_size)
+
+    def _read_framed(self) -> bytes:
+        """A small record of ours with its frame: one read instead of three."""
+        header = zip_frames.local_header(self.info.filename.encode(), self.offset, self.size)
+        footer = zip_frames.descriptor(self.offset, self.size, self.info.CRC)
+        framed = self.blob.read(self.offset, len(header) + self.size + len(footer))
+        data = framed[len(header) : -len(footer)]
+        if zlib_ng.crc32(data) != self.info.CRC or framed != header + data + footer:
+            raise MalformedError(f"its record {self.info.filename!r} fails its checksum")
+        return data
 
     def _start(self) -> int:
         if self.archive.sealed:
@@ -133,7 +147,7 @@ class _Archive:
         tag, dtype, key = identity[:3]
         if tag != "storage" or not isinstance(key, str | int) or f"data/{key}" not in self.entries:
             raise MalformedError("a tensor's data is missing from it")
-        which = (key, dtype_name(dtype))
+        which = (str(key), dtype_name(dtype))
         if which not in self.storages:
             self.storages[which] = Storage(self.entries[f"data/{key}"], which[1], self.big_endian)
         return self.storages[which]

@@ -142,9 +142,9 @@ def _outdated(files: Files) -> list[str]:
         for name, target in catalog.links.items():
             file = catalog.files.get(target)
             ours = file and file.run == catalog.run and file.step not in catalog.pins
-            step = (file and file.step) or 0
-            unscored = track.metric not in catalog.scores.get(step, {})
-            if ours and unscored and layout.best_name(track.metric, step) == name:
+            held = (file and file.step) or 0
+            unscored = track.metric not in catalog.scores.get(held, {})
+            if ours and unscored and layout.best_name(track.metric, held) == name:
                 names.append(name)
         if "{step" in str(layout.best) and (best := track.winner(files.history)):
             for name in [
