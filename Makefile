@@ -2,13 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-onedl test-mmseg test-mmcv lint
+.PHONY: demo test test-slow test-onedl test-mmseg test-mmcv test-oldest test-install lint
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/ready
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow and not install"
 
 test-slow: .venv/ready
 	$(BIN)/pytest -n 2 -m slow
@@ -22,16 +22,26 @@ test-mmseg: .venv-mmseg/ready
 test-mmcv: .venv-mmcv/ready
 	.venv-mmcv/bin/python -m pytest tests/mmcv_hook
 
+test-oldest: .venv/ready .venv-oldest/ready
+	.venv-oldest/bin/python -m pytest -n 2 -m "not slow" tests/core tests/policies \
+		tests/project/test_torch_private.py tests/project/test_format1.py \
+		--ignore tests/core/test_exact_resume.py
+	OLDEST_PYTHON=$(CURDIR)/.venv-oldest/bin/python $(BIN)/pytest tests/project/test_across_stacks.py
+
+test-install: .venv/ready
+	$(BIN)/pytest -n 2 -m install tests/project/test_install.py
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # torch brings its own dependencies, which differ by platform. All else is pinned in full.
-.venv/ready: pyproject.toml requirements/torch.txt requirements/dev.txt requirements/compat.txt
+.venv/ready: pyproject.toml requirements/torch.txt requirements/dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements/torch.txt
-	$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt -r requirements/compat.txt -e .
+	$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt -e .
 	touch $@
 
 # A layer over .venv, which saves a second torch. Its own packages hide those of the same name.
@@ -48,4 +58,11 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	$(@D)/bin/pip install --quiet -r requirements/torch.txt
 	$(@D)/bin/pip install --quiet --no-deps -r requirements/mmcv-base.txt -e .
 	$(@D)/bin/pip install --quiet --no-deps --no-build-isolation -r requirements/mmcv.txt
+	touch $@
+
+.venv-oldest/ready: pyproject.toml requirements/oldest.txt
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge \
+		python=3.10 pytorch-cpu=2.0.0 numpy=1.26 pip
+	$(@D)/bin/python -m pip install --quiet -r requirements/oldest.txt -e .
 	touch $@

@@ -226,11 +226,22 @@ def small_read(gigabytes: float, folder: Path, rounds: int) -> Figures:
 
 
 def long_run(gigabytes: float, folder: Path, rounds: int) -> Figures:
-    """Medians of the last 21 saves up to the 1,000th and the 10,000th, all of them real."""
-    seconds = []
-    with ckptreg.Checkpointer(folder, {"model": nn.Linear(4, 4)}) as ckpt:
-        for step in range(10_000):
-            start = time.perf_counter()
-            ckpt.save(step, {"loss": 1 / (step + 1)})
-            seconds.append(time.perf_counter() - start)
-    return {f"save {n:,}": statistics.median(seconds[n - 21 : n]) for n in (1000, 10_000)}
+    """The median of the 21 saves up to the 1,000th and up to the 10,000th.
+
+    All 10,000 are real, but each untimed one's file waits in another folder until the timed ones
+    begin, since filling the directory in place would take quadratic time.
+    """
+    run, waiting, steps, figures = folder / "run", folder / "waiting", itertools.count(), {}
+    waiting.mkdir()
+    with ckptreg.Checkpointer(run, {"model": nn.Linear(4, 4)}) as ckpt:
+        for last in (1000, 10_000):
+            while (step := next(steps)) < last - 23:
+                for path in run.glob("step_*"):
+                    path.rename(waiting / path.name)
+                ckpt.save(step)
+            for path in waiting.iterdir():
+                path.rename(run / path.name)
+            ckpt.save(step)  # This one opens the files that have come back.
+            figures |= race({f"save {last:,}": lambda _: ckpt.save(next(steps))}, folder, 21)
+            assert len(ckpt.history) == last
+    return figures

@@ -7,7 +7,7 @@ import re
 from ckptreg._errors import CorruptCheckpointError
 from ckptreg._formats import safetensors, torch_legacy, torch_zip
 from ckptreg._formats.blob import Blob
-from ckptreg._formats.contents import Contents, reading
+from ckptreg._formats.contents import Contents, no_collection, reading
 
 # What people end up with when they think that they have a checkpoint.
 _IMPOSTORS = {
@@ -29,7 +29,7 @@ _IMPOSTORS = {
 def parse(blob: Blob) -> Contents:
     """Parse any checkpoint file. The result owns the blob, which is closed on an error."""
     try:
-        with reading(blob.name):
+        with reading(blob.name), no_collection():
             return _parse(blob)
     except BaseException:
         blob.close()

@@ -15,7 +15,7 @@ import torch
 
 from ckptreg._errors import CheckpointError
 from ckptreg._formats.blob import Record
-from ckptreg._formats.contents import reading
+from ckptreg._formats.contents import no_collection, reading
 from ckptreg._formats.stored import (
     ITEM_SIZES,
     Storage,
@@ -60,7 +60,7 @@ class TensorReader:
 
     def load(self, data: Any) -> Any:
         """A copy of nested data, with real tensors in place of stored ones."""
-        with reading(self._name):
+        with reading(self._name), no_collection():
             self._fetch(storage for leaf in leaves(data) for storage in _storages(leaf))
             return map_leaves(data, self._build)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptreg._errors import ConfigError, PluginError, suggestion
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 GROUP = "ckptreg.plugins"
 
@@ -17,6 +19,8 @@ PluginSpec = str | Mapping[str, Any] | object
 
 def installed() -> dict[str, list[EntryPoint]]:
     """The installed plugins by name. Nothing is imported."""
+    from importlib.metadata import entry_points  # Slow to import, and only names need it.
+
     found: dict[str, dict[str, EntryPoint]] = {}
     for point in entry_points(group=GROUP):
         found.setdefault(point.name, {})[point.value] = point

@@ -64,6 +64,8 @@ class Flattener:
             return value
         if len(path) > _MAX_DEPTH:
             raise _unstorable(path[:4], "it contains itself, or is nested too deep")
+        if kind is dict or kind is OrderedDict:
+            return self._mapping(value, path)
         if kind.__module__.startswith("omegaconf."):  # Unresolved, as it was written.
             return self.plain(sys.modules["omegaconf"].OmegaConf.to_container(value), path)
         if isinstance(value, Mapping):
