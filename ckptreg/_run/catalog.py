@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import uuid
+from bisect import insort
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -58,11 +59,13 @@ class Catalog:
 
     def by_step(self) -> dict[int, list[File]]:
         """Each step's sound files, oldest step first. A step's first file speaks for it."""
-        sound = [(f.step, f) for f in self.files.values() if f.step is not None and not f.damage]
         steps: dict[int, list[File]] = {}
-        for step, file in sorted(sound, key=lambda pair: (pair[0], _PREFERENCE[pair[1].role])):
-            steps.setdefault(step, []).append(file)
-        return steps
+        for file in self.files.values():
+            if file.step in steps and not file.damage:
+                insort(steps[file.step], file, key=lambda other: _PREFERENCE[other.role])
+            elif file.step is not None and not file.damage:
+                steps[file.step] = [file]
+        return {step: steps[step] for step in sorted(steps)}
 
     def history(self, locate: Callable[[str], Path | str]) -> History:
         checkpoints = (

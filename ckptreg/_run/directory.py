@@ -92,7 +92,7 @@ class Directory:
             only_if_best=only_if_best,
             layout=self.layout,
             tracks=self.tracks,
-            locate=self.store.locate,
+            locate=self.files.locate,
         )
         draft.header.home = home_of(self.store)
         return draft

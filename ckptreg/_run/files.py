@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from ckptreg._errors import logger, warn
@@ -25,6 +26,8 @@ class Files:
     def __init__(self, store: Store, layout: Layout, plugins: Plugins, adopt: bool) -> None:
         self.store, self.layout, self.plugins, self.adopt = store, layout, plugins, adopt
         self.tracks = plugins.tracks()
+        # Each save lists every checkpoint's path, and making those is most of what a listing costs.
+        self.locate = lru_cache(2**15)(store.locate)
         self.aside: str | None = None
         self.use(Catalog())
 
@@ -35,7 +38,7 @@ class Files:
     @property
     def history(self) -> History:
         if self._history is None:
-            self._history = self.catalog.history(self.store.locate)
+            self._history = self.catalog.history(self.locate)
         return self._history
 
     def winners(self) -> list[int | None]:
@@ -95,7 +98,7 @@ class Files:
             both = after.copy()  # The old file is judged beside the new one.
             both.files[""] = old
             same_step = old.step == draft.file.step and not old.damage
-            if not same_step and (spare := self.make_room(name, both.history(self.store.locate))):
+            if not same_step and (spare := self.make_room(name, both.history(self.locate))):
                 after.files[spare.name] = spare
 
     def make_room(self, name: str, history: History | None = None) -> File | None:

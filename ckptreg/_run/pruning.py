@@ -24,7 +24,7 @@ def judge(files: Files) -> list[Verdict]:
         roles = {file.role for file in found}
         # A numbered file may go if the latest or best name is a full copy, and meant to be one.
         spared = {role for role in roles if own_files.get(role) and "numbered" in roles}
-        target = layout.match(linked.get(found[0].name, ""))
+        target = layout.match(linked[found[0].name]) if found[0].name in linked else None
         reasons = {
             "newest": last and step == last.step and "latest" not in spared,
             "best": (step in winners and "best" not in spared)

@@ -40,7 +40,8 @@ class _Ring:
     # A bare thread, since executors refuse work at exit, just when a last save must finish.
 
     def __init__(self, fd: int) -> None:
-        self._fd = fd
+        # Its own, so that a Ctrl-C in `finish` cannot leave it writing to a number that is reused.
+        self._fd = os.dup(fd)
         self._error: BaseException | None = None
         self._empty: SimpleQueue[memoryview] = SimpleQueue()
         self._full: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
@@ -74,6 +75,7 @@ class _Ring:
         if self._thread:
             self._full.put(None)
             self._thread.join()
+        os.close(self._fd)
         if self._error:
             raise self._error
 
