@@ -158,6 +158,11 @@ def test_a_hook_that_counts_epochs_in_a_loop_of_iterations_keeps_the_best(tmp_pa
         ({"filename_tmpl": "last.pth"}, "one {} for the step"),
         ({"every_minutes": 0}, "above 0"),
         ({"init_from": 3}, "path or a URL"),
+        ({"skip": ["optimiser"]}, "Did you mean 'optimizer'"),
+        ({"skip": None}, "list of names"),
+        ({"strict": "no"}, "True or False"),
+        ({"storage_options": "x"}, "must be a dict"),
+        ({"filename_tmpl": "e{.pth"}, "filename_tmpl"),
         ({"backend_args": {"backend": "petrel"}}, "needs a URL"),
     ],
 )

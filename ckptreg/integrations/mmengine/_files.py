@@ -25,7 +25,10 @@ _URL_SECRETS = re.compile(r"(?<=://)[^/\s'\"]*@|(?<=[\w/])\?[\w.%-]+=[^\s'\"]*")
 
 
 def layout(filename_tmpl: str, *, by_epoch: bool, pointer: str = POINTER) -> ckptreg.Layout:
-    parts = list(string.Formatter().parse(filename_tmpl))
+    try:
+        parts = list(string.Formatter().parse(filename_tmpl))
+    except (TypeError, ValueError) as error:
+        raise ckptreg.ConfigError(f"filename_tmpl {filename_tmpl!r} is unfit: {error}.") from error
     if [field for _, field, _, _ in parts if field is not None] not in ([""], ["0"]):
         raise ckptreg.ConfigError(
             f"filename_tmpl must have one {{}} for the step, which {filename_tmpl!r} has not."

@@ -6,7 +6,8 @@ import difflib
 import inspect
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from mmengine.hooks import CheckpointHook, Hook
@@ -15,8 +16,11 @@ from mmengine.runner import Runner
 
 import ckptreg
 from ckptreg.integrations.mmengine import _backends, _files, _log, _private, _progress
-from ckptreg.integrations.mmengine._sources import Sources
+from ckptreg.integrations.mmengine._pointer import Pointer
+from ckptreg.integrations.mmengine._sources import Source, Sources
 from ckptreg.integrations.mmengine._training import Training
+
+_SKIPPABLE = ("model", "optimizer", "param_schedulers", "message_hub", "ema", "ema_steps")
 
 
 class MMEngineHook(CheckpointHook):  # type: ignore[misc]
@@ -55,10 +59,10 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             super().__init__(*args, **stock)
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise ckptreg.ConfigError(f"MMEngineHook: {error}") from error
-        self._check_arguments(init_from)
         self.init_from, self.init_key, self.strict = init_from, init_key, strict
-        self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.background, self.preemption, self.every_minutes = background, preemption, every_minutes
+        self._check_arguments(skip, storage_options)
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
         backend_args = self.backend_args or self.file_client_args
         self._storage, options = _backends.storage(self.out_dir, backend_args, storage_options)
         self.sources = Sources(plugins, options)
@@ -69,7 +73,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         self._has_weights = self._hands_off = False
         self._before_validation = _progress.Generators()
 
-    def _check_arguments(self, init_from: object) -> None:
+    def _check_arguments(self, skip: object, storage_options: object) -> None:
         constructors = (MMEngineHook.__init__, CheckpointHook.__init__)
         known = [name for init in constructors for name in inspect.signature(init).parameters]
         for name in self.args:
@@ -80,14 +84,28 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         for name in ("interval", "max_keep_ckpts", "save_begin"):
             if type(value := getattr(self, name)) is not int:
                 raise ckptreg.ConfigError(f"{name} must be a whole number, not {value!r}.")
-        if not isinstance(init_from, str | os.PathLike | None):
-            raise ckptreg.ConfigError(f"init_from must be a path or a URL, not {init_from!r}.")
+        for name, value, kind, wanted in (
+            ("init_from", self.init_from, str | os.PathLike | None, "a path or a URL"),
+            ("init_key", self.init_key, str | None, "an entry's name"),
+            ("skip", skip, Iterable, "a list of names"),
+            ("strict", self.strict, bool, "True or False"),
+            ("background", self.background, bool, "True or False"),
+            ("storage_options", storage_options, Mapping | None, "a dict"),
+        ):
+            if not isinstance(value, kind):  # The value itself may be a secret.
+                raise ckptreg.ConfigError(f"{name} must be {wanted}, not {type(value).__name__}.")
 
     def _rehearse(self) -> None:
         """Have the core check its arguments now, and not once the data has loaded."""
         layout = _files.layout(self.filename_tmpl, by_epoch=self.by_epoch)
-        with tempfile.TemporaryDirectory() as empty:
-            self.open(empty, layout, {"rng_": ckptreg.GlobalRNG()}).close()
+        # The names of single optimizers and schedulers are not known until they are built.
+        skip = [name for name in self.skip if str(name).partition(".")[0] not in _SKIPPABLE]
+        state = {name: ckptreg.GlobalRNG() for name in _SKIPPABLE}
+        with (
+            tempfile.TemporaryDirectory() as empty,
+            self.open(empty, layout, state, distributed=False) as checkpointer,
+        ):
+            checkpointer.resume(skip=skip)
 
     def place(self, runner: Runner) -> tuple[str, ckptreg.Layout]:
         """The run's directory and layout. ``last_checkpoint`` is always in ``work_dir``."""
@@ -103,6 +121,8 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         state: Mapping[str, Any],
         translator: ckptreg.Translator | None = None,
         plugins: Sequence[Any] = (),
+        *,
+        distributed: bool = True,
     ) -> ckptreg.Checkpointer:
         listed = self.sources.plugins
         if not isinstance(listed, list | tuple):
@@ -119,6 +139,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             preemption=self.preemption,
             every_minutes=self.every_minutes,
             storage_options=self.sources.storage_options,
+            distributed=distributed,
             translator=translator,
         )
 
@@ -138,6 +159,8 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         if self._first not in runner.hooks:
             self._hands_off = self._has_weights = _private.take_over_loading(runner)
             runner.register_hook(self._first)
+            runner.hooks.remove(self._first)
+            runner.hooks.insert(0, self._first)  # Before others of the same priority, too.
 
     def load_for_training(self, runner: Runner) -> None:
         self._training = training = Training(self, runner)
@@ -157,13 +180,27 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             self._before_validation.hold()
         if self._has_weights:
             return
-        source = _private.load_from(runner)
-        if not source and (_private.resumes(runner) or self.init_from):
-            (folder, layout), options = self.place(runner), self.sources.storage_options
-            source = ckptreg.find_latest(folder, layout=layout, storage_options=options)
-        if source:
-            self.sources.load(runner, source, "eval", key=None, strict=self.strict)
-        self._has_weights = bool(source)
+        load = partial(self.sources.load, runner, purpose="eval", key=None, strict=self.strict)
+        if source := _private.load_from(runner):
+            load(source)
+            self._has_weights = True
+        elif _private.resumes(runner) or self.init_from:
+            self._has_weights = self._load_newest(runner, load)
+
+    def _load_newest(self, runner: Runner, load: Callable[[Source], None]) -> bool:
+        (folder, layout), options = self.place(runner), self.sources.storage_options
+        pointer = Pointer(runner.work_dir)
+        with self.open(folder, layout, {"rng_": ckptreg.GlobalRNG()}) as checkpointer:
+            stock = pointer.before_leftovers(checkpointer.history)
+        if source := stock or ckptreg.find_latest(folder, layout=layout, storage_options=options):
+            load(source)
+        elif not pointer.follow(layout, load):
+            _log.warn(
+                f"{folder} has no checkpoint and load_from is not set, so the model is evaluated "
+                "as it was built."
+            )
+            return False
+        return True
 
     def before_train(self, runner: Runner) -> None:
         if self._training and self._training.owes_validation:

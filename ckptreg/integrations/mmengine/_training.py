@@ -17,6 +17,7 @@ from ckptreg.integrations.mmengine import _files, _private, _progress, _sources,
 from ckptreg.integrations.mmengine._best import SaveBest
 from ckptreg.integrations.mmengine._hub import HubState
 from ckptreg.integrations.mmengine._log import logger
+from ckptreg.integrations.mmengine._pointer import Pointer
 
 if TYPE_CHECKING:
     from ckptreg.integrations.mmengine._hook import MMEngineHook
@@ -56,9 +57,14 @@ class Training:
         hook, runner = self._hook, self._runner
         load_from, resume = _private.load_from(runner), _private.resumes(runner)
         if load_from and resume and self._is_whole(load_from):
-            self._resume(_sources.resolved(load_from))
+            self._resume(_sources.resolved(load_from), pin=True)
             return
-        if (resume or (hook.init_from and not load_from)) and self._resume(None):
+        if load_from and hook.init_from:
+            raise ckptreg.ConfigError(
+                "load_from and init_from both give weights to start from. Set one of them to None; "
+                "load_from may come from a base config."
+            )
+        if (resume or hook.init_from) and self._resume_own():
             return
         if source := load_from or hook.init_from:
             hook.sources.load(runner, source, "init", key=hook.init_key, strict=hook.strict)
@@ -74,7 +80,14 @@ class Training:
                 if not self._began_with(load_from):
                     raise
         needed = {"message_hub", "optimizer"} if hook.save_optimizer else {"message_hub"}
-        return _state.has_progress(entries) and needed <= set(entries or ())
+        if not _state.has_progress(entries):
+            return False
+        if lacks := needed - set(entries or ()):
+            logger.warning(
+                "load_from has no %s, so it is not resumed. It only gives a new run its weights.",
+                " or ".join(sorted(lacks)),
+            )
+        return not lacks
 
     def _began_with(self, source: str) -> bool:
         """A run that has had its warm start must not depend on that file any more."""
@@ -82,11 +95,16 @@ class Training:
         entries = sources.read(history[-1].path) if history else {}
         return bool(entries.get("meta", {}).get("warm_start") == _mark(source))
 
-    def _resume(self, source: str | None) -> bool:
+    def _resume_own(self) -> bool:
+        pointer, checkpointer = Pointer(self._runner.work_dir), self.checkpointer
+        source = pointer.before_leftovers(checkpointer.history)
+        return self._resume(source) or pointer.follow(checkpointer.layout, self._resume)
+
+    def _resume(self, source: str | None, *, pin: bool = False) -> bool:
         runner, state, checkpointer = self._runner, self._state, self.checkpointer
         skip = [name for item in self._hook.skip for name in state.names_for(item)]
         schedule = _progress.FreshSchedule(state.schedulers())
-        resumed = checkpointer.resume(source, skip=skip, strict=self._hook.strict)
+        resumed = checkpointer.resume(source, skip=skip, strict=self._hook.strict, pin=pin)
         if resumed.step is None:
             return False
         if "rng" not in resumed.report.skipped:
