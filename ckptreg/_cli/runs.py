@@ -91,7 +91,7 @@ def _checkpoints(found: tools.Listing, metrics: list[str]) -> View:
             joined(*checkpoint.files, *(text(link, "cyan") for link in checkpoint.links)),
             size(checkpoint.size),
             *(column[row] for column in scores.values()),
-            reasons(checkpoint.kept_by) or text("nothing: due to go", "red"),
+            reasons(checkpoint.kept_by) or text("nothing", "red"),
         )
         for row, checkpoint in enumerate(found.checkpoints)
     ]

@@ -98,6 +98,11 @@ def _chosen(
         if (mode := mode or modes.get(metric)) is None:
             raise ConfigError(f"Say with mode= whether the best {metric!r} is its max or its min.")
         ranked, what = list(run.history.ranked(metric, mode)), f"checkpoints scored by {metric!r}"
+        unscored = [c.step for c in run.history if metric not in c.metrics]
+        if unscored and len(ranked) >= count:
+            warn(
+                f"{where} has no {metric!r} for steps {listing(unscored)}, so they are not ranked."
+            )
     if len(ranked) < count:
         raise ConfigError(f"{where} has only {len(ranked)} {what}, not {count}.")
     return [checkpoint.path for checkpoint in sorted(ranked[:count], key=lambda c: c.step)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -9,16 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError
-from ckptreg._policy.history import Track
+from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._run.catalog import Catalog
 from ckptreg._run.header import KEY
 from ckptreg._storage.sources import open_in
 from ckptreg._storage.store import Item, Store
+from ckptreg.hookspecs import hookimpl
 from ckptreg.tools._origins import MM_BESTS, origin_of
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar", ".safetensors")
+TRAINERS = ("mmengine", "mmcv 1.x")
+_POINTER = "last_checkpoint"
 
 # Only a word for a step makes a number one: `fold_3.pth` and `resnet50.pth` are no run.
 _NUMBERED = re.compile(
@@ -33,6 +37,23 @@ class Naming:
     layout: Layout
     tracks: tuple[Track, ...] = ()
     origin: str | None = None
+
+
+class Linked:
+    """Keeps what a link or ``last_checkpoint`` leads to: deleting it would break that name."""
+
+    def __init__(self, store: Store, items: Mapping[str, Item], layout: Layout) -> None:
+        bests = {name for name in items if (match := layout.match(name)) and match.role == "best"}
+        targets = [item.target for name, item in items.items() if name not in bests]
+        if _POINTER in items and not items[_POINTER].folder and items[_POINTER].size >= 0:
+            targets.append(os.fsdecode(store.read(_POINTER)).strip())
+        self._names = {os.path.basename(target) for target in targets if target}
+
+    @hookimpl
+    def should_keep(self, checkpoint: Checkpoint, history: History) -> bool | None:
+        # The newest and the best stay under those reasons.
+        older = checkpoint.step < history[-1].step
+        return (older and os.path.basename(checkpoint.path) in self._names) or None
 
 
 def recorded(index: Catalog | None) -> Naming | None:
@@ -66,7 +87,7 @@ def recognised(store: Store, items: Mapping[str, Item]) -> Naming:
         alias if name == "ckptreg" or (alias in items and items[alias].target) else None
         for alias in ("latest.pth", "best.pth")
     )
-    if name not in ("mmengine", "mmcv 1.x"):
+    if name not in TRAINERS:
         return Naming(Layout(numbered or Layout.numbered, latest=latest, best=best), origin=name)
     unit = "iter" if "_iter_" in "".join(items) or "iter" in (numbered or "") else "epoch"
     layout = Layout(

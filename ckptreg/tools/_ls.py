@@ -23,7 +23,7 @@ class ListedStep:
         links: The links that lead to those.
         time: When ckptreg saved it, in seconds since the epoch.
         best_so_far: What a file from elsewhere gives as the run's best scores up to this step.
-        kept_by: The plugins that want it, then the core's reasons. Empty if it is due to go.
+        kept_by: The plugins that want it, then the core's reasons. Empty if nothing does.
     """
 
     step: int

@@ -19,7 +19,7 @@ from ckptreg._run.catalog import INDEX, Catalog
 from ckptreg._run.directory import Directory
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, split, store_at
 from ckptreg._storage.store import Item, Store
-from ckptreg.tools._layouts import Naming, recognised, recorded
+from ckptreg.tools._layouts import TRAINERS, Linked, Naming, recognised, recorded
 
 
 class Run(Directory):
@@ -42,11 +42,13 @@ class Run(Directory):
         naming = recorded(index)
         if naming is None:
             naming = recognised(store, items)
-            if any(getattr(plugin, "layout", None) for plugin in self.listed.by_name.values()):
+            offered = any(getattr(p, "layout", None) for p in self.listed.by_name.values())
+            if offered and naming.origin not in TRAINERS:  # As in a run, theirs outranks it.
                 naming = Naming(self.listed.layout(), origin=naming.origin)
         self.origin = naming.origin
         # The run's own tracks count whatever is listed, so that its best is never let go.
-        super().__init__(store, Plugins([naming, *specs]), naming.layout, adopt=adopt)
+        voters = Plugins([naming, *specs, Linked(store, items, naming.layout)])
+        super().__init__(store, voters, naming.layout, adopt=adopt)
         self._check_listed()
 
     def _check_listed(self) -> None:

@@ -238,3 +238,17 @@ def test_a_live_run_can_be_looked_at_but_not_changed():
 def test_a_mistyped_directory_is_not_made(cli, disk, command):
     assert "Check the path" in cli(command[0], "absent", *command[1:], code=1).err
     assert disk() == {}
+
+
+def test_prune_leaves_no_link_or_pointer_dangling(cli):
+    foreign(TESTS / "data/mm/mmengine_epoch_2.pth", {f"epoch_{n}.pth": n for n in (1, 2, 3, 4)})
+    os.symlink("epoch_1.pth", "run/best_mAP.pth")
+    Path("run/last_checkpoint").write_text("/moved/from/epoch_2.pth")
+    cli("prune", "run", "-p", "keep_last:n=1", "--adopt", "--yes")
+    assert kept_by(cli, "run").keys() == {1, 2, 4}
+
+
+def test_mmengines_layout_outranks_a_plugins(cli):
+    foreign(TESTS / "data/mm/mmengine_epoch_2.pth", {f"iter_{n}.pth": n for n in (2, 3, 5)})
+    found = cli("prune", "run", "-p", "softgroup", "--adopt", "--json").json
+    assert [file["name"] for file in found["deleted"]] == ["iter_3.pth"]

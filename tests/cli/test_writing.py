@@ -203,3 +203,9 @@ def test_average_refuses_what_it_would_get_wrong(cli, make_run, arguments, code,
     torch.save(network(classes=5).state_dict(), "wider.pth")
     assert message in cli("average", *arguments, "-o", "mean.pth", code=code).err
     assert not os.path.exists("mean.pth")
+
+
+def test_averaging_the_best_names_the_checkpoints_without_a_score(cli, make_run):
+    make_run([0.1, None, 0.3])
+    best = ("--best", 2, "--metric", "accuracy", "--mode", "max")
+    assert "no 'accuracy' for steps 2" in cli("average", "run", *best, "-o", "out.pth").err
