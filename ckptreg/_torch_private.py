@@ -59,10 +59,15 @@ def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 def wrapped(module: nn.Module) -> str | None:
     """The name of a wrapper's one child, or None if this is not a wrapper."""
-    # By name, which also finds apex's and mmcv's.
-    if "module" in module._modules and any(
-        kind.__name__ in ("DataParallel", "DistributedDataParallel")
-        for kind in type(module).__mro__
+    # By name, which also finds apex's and mmcv's. A subclass with state of its own is no wrapper.
+    alone = list(module._modules.keys()) == ["module"]
+    if (
+        alone
+        and not (module._parameters or module._buffers)
+        and any(
+            kind.__name__ in ("DataParallel", "DistributedDataParallel")
+            for kind in type(module).__mro__
+        )
     ):
         return "module"
     return "_orig_mod" if "_orig_mod" in module._modules else None

@@ -30,10 +30,11 @@ _MAX_NESTING = 3
 def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, Any]:
     """The state dict at the top level, under a usual entry, or under a (dotted) ``key``."""
     if key is not None:
+        key = str(key)
         data = _entry(data, key, name)
     found: dict[tuple[str, ...], Mapping[str, Any]] = dict(candidates(data))
     usual = {path: value for path, value in found.items() if path and set(path) <= _USUAL}
-    near = {path: value for path, value in found.items() if _USUAL & set(path[:1] + path[-1:])}
+    near = {path: value for path, value in found.items() if _USUAL & set(path[:1])}
     choices = list((usual or ({(): found[()]} if () in found else near or found)).items())
     if not choices:
         where = name if key is None else f"{key!r} in {name}"
@@ -41,7 +42,10 @@ def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, A
         raise MismatchError(f"{where} has no state dict in it; it holds {held}.")
     if any(value is not choices[0][1] for _, value in choices):
         options = listing((".".join([*filter(None, [key]), *path]) for path, _ in choices), 20)
-        raise ConfigError(f"{name} holds several sets of weights: {options}. Choose with key=.")
+        raise ConfigError(
+            f"{name} holds several sets of weights: {options}. "
+            "Choose with key= (init_key in a resume)."
+        )
     return choices[0][1]
 
 

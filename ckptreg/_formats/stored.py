@@ -117,6 +117,16 @@ class StoredTensor:
     def nbytes(self) -> int:
         return self.numel * ITEM_SIZES[self.dtype]
 
+    def integer(self) -> int | None:
+        """The value of a lone integer, such as an epoch that was saved as a tensor."""
+        storage, width = self.storage, ITEM_SIZES[self.dtype]
+        if not (
+            storage and self.numel == 1 and "int" in self.dtype and storage.record.size < 2**16
+        ):
+            return None
+        data = b"".join(storage.record.chunks())[self.offset * width :][:width]
+        return int.from_bytes(data, "big" if storage.big_endian else "little", signed=True)
+
     def storages(self) -> Iterator[Storage]:
         if self.storage is not None:
             yield self.storage

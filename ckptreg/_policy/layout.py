@@ -65,6 +65,8 @@ class Layout:
             raise ConfigError(f"A layout's latest and best cannot both be {self.best!r}.")
         if len(set(self.keys.values())) < len(self.keys):
             raise ConfigError(f"A layout's keys must differ from each other: {self.keys!r}.")
+        if any(self.match(self.name(step)) != ("numbered", step) for step in (1, 12345)):
+            raise ConfigError(f"A layout's numbered must give plain digits, not {self.numbered!r}.")
         object.__setattr__(self, "keys", dict(self.keys))
         object.__setattr__(self, "best_omits", tuple(self.best_omits))
         if isinstance(self.step_key, list):

@@ -69,9 +69,11 @@ class Directory:
         self._claimed = self._writing = False
         self.store.release()
 
-    def resumed_at(self, step: int | None, *, inherited: dict[str, float], pin: bool) -> None:
-        """The next save follows this step. ``inherited`` are the best scores of another run."""
-        self.position = Position(step, pins=self.position.pins)
+    def resumed_at(
+        self, step: int | None, *, inherited: dict[str, float] | None, pin: bool
+    ) -> None:
+        """The next save follows this step. ``inherited`` are its best scores, if from elsewhere."""
+        self.position = Position(step, pins=self.position.pins, elsewhere=inherited is not None)
         if step is not None:
             self.position.pins |= {step} - self.catalog.pins if pin else set()
             self.position.inherited = {step: inherited} if inherited else {}
@@ -207,6 +209,7 @@ class Directory:
 
     def _arrive(self, step: int | None) -> None:
         self.position.step, self.position.scores, self.position.attempt = step, {}, None
+        self.position.elsewhere = False
 
     def _leftovers(self) -> list[str]:
         return [

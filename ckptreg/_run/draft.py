@@ -26,6 +26,7 @@ class Position:
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     inherited: dict[int, dict[str, float]] = field(default_factory=dict)
     pins: set[int] = field(default_factory=set)
+    elsewhere: bool = False  # Whether `step` was resumed from outside this directory.
     attempt: File | None = None  # A save that failed, perhaps with its file already in place.
 
 
@@ -60,11 +61,12 @@ def draft_save(
     later = [f for f in known.files.values() if f.step is not None and f.step > follows]
     # Saving the newest step again replaces it. That is no going back, unless a file would be lost
     # that is not ours to lose.
-    replacing = position.step in (None, step) and step not in known.pins - {position.step}
+    same = position.step == step and not position.elsewhere
+    replacing = same or (position.step is None and step not in known.pins)
     replacing &= all(f.step == step and _replaceable(f, known) for f in later)
     catalog.go_back(follows, () if replacing else (file.name for file in later))
     catalog.scores.update({s: held for s, held in position.scores.items() if s <= step})
-    if position.step == step:  # The same weights, so the scores that they already have still hold.
+    if same:  # The same weights, so the scores that they already have still hold.
         catalog.scores.setdefault(step, known.scores.get(step, {}))
         catalog.pins |= known.pins & {step}
     catalog.scores[step] = {**catalog.scores.get(step, {}), **metrics}

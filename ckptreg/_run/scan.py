@@ -11,7 +11,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
+from ckptreg._formats.contents import reading
 from ckptreg._formats.sharded import MANIFEST
+from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.history import Track
 from ckptreg._policy.layout import Layout, Match
 from ckptreg._policy.scores import get_entry, read_bests
@@ -31,6 +33,8 @@ def home_of(store: Store) -> str:
 def stored_step(data: Any, layout: Layout) -> int | None:
     """The step that somebody else's file holds where the layout would put it."""
     step = get_entry(data, layout.step_key) if layout.step_key else None
+    if isinstance(step, StoredTensor):
+        step = step.integer()
     whole = type(step) is int or (type(step) is float and step.is_integer())
     return int(step) if whole and step is not None else None
 
@@ -149,6 +153,8 @@ class Scan:
                 return
             with open_in(self._store, name, folder=item.folder) as contents:
                 header, data = header_of(contents), contents.data
+                with reading(contents.name):
+                    step = stored_step(data, self._layout)
         except NotFoundError:
             self.catalog.files.pop(name, None)
             self.raced = True
@@ -162,7 +168,7 @@ class Scan:
             # A copy that somebody made under another step's name, or linked to, is theirs.
             run = header.run if match.step in (None, header.step) and not item.target else None
             file = replace(file, step=header.step, id=header.id, run=run, time=header.time)
-        elif (step := stored_step(data, self._layout)) is not None:
+        elif step is not None:
             file = replace(file, step=step)
         elif match.step is None:
             file = replace(file, damage=f"{self._store.locate(name)} does not record its step.")

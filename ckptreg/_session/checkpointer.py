@@ -116,7 +116,7 @@ class Checkpointer:
         source: Source | None = None,
         *,
         init_from: Source | Mapping[str, Source] | None = None,
-        init_key: str | None = None,
+        init_key: str | Mapping[str, str] | None = None,
         skip: Iterable[str] = (),
         strict: bool = True,
         pin: bool = True,
@@ -126,7 +126,7 @@ class Checkpointer:
         Args:
             source: A path, a URL or ``"best"``.
             init_from: Weights for a warm start: one source, or one for each module by name.
-            init_key: The entry of those files that holds the weights, if they have several.
+            init_key: The entry of those files that holds the weights: one, or one for each module.
             skip: Names in the state to leave alone; ``"rng"`` is the random generators.
             strict: False to load what fits, and report the rest instead of raising.
             pin: Whether a ``source`` in this directory is pinned.
@@ -141,7 +141,8 @@ class Checkpointer:
             return resumer.from_source(source, pin=pin)
         if resumed := resumer.from_newest():
             return resumed
-        return resumer.warm_start(sources, init_key) if sources else Resumed(self.layout.first_step)
+        keys = init_key if isinstance(init_key, Mapping) else dict.fromkeys(sources, init_key)
+        return resumer.warm_start(sources, keys) if sources else Resumed(self.layout.first_step)
 
     def due(self) -> bool:
         """Whether ``every_minutes`` or a signal calls for a save. All ranks get the same answer."""
@@ -160,9 +161,12 @@ class Checkpointer:
         ``extra`` is stored at the file's top level. With ``only_if_best``, the scores always count
         but a file is written only for a new best.
         """
-        self._ready()
         group = self._ranks
-        if group.size > 1 and self._state.is_sharded():
+        if self._cadence.signal and group.size == 1 and not self._closed:
+            self._background.join()  # An earlier write's error must not cost the last save.
+        else:
+            self._ready()
+        if group.size > 1 and self._state.needs_all_ranks():
             group.expect_all("save")
         save = Save(
             self._directory,

@@ -75,25 +75,33 @@ class Opened(Mapping[str, Any]):
             found = find_weights(self.entries if key in self.entries else self.data, self.name, key)
             return self._without_prefix(found) if key == self._keys.get("model") else found
         for entry in (name, "model"):
-            ours = entry in self.described.get("modules", ())
-            if entry in self.entries and (ours or (entry != "model" and self._is_weights(entry))):
-                weights: Mapping[str, Any] = self.entries[entry]
+            weights: Mapping[str, Any] = self.entry(entry)[1]
+            ours = entry in self.described.get("modules", ()) and weights is not None
+            if ours or (entry != "model" and any(not path for path, _ in candidates(weights))):
                 return weights
         renamed = self._keys.get("model")
         key = renamed if isinstance(self.data, Mapping) and renamed in self.data else None
         return self._without_prefix(find_weights(self.data, self.name, key))
 
-    def _is_weights(self, entry: str) -> bool:
-        return any(not path for path, _ in candidates(self.entries[entry]))
+    def entry(self, name: str) -> tuple[str, Any]:
+        """The key and value for a name in the state, by the ways in which people spell it."""
+        for key in (name, f"{name}_state_dict", f"{name}_state"):
+            if self.entries.get(key) is not None:
+                return key, self.entries[key]
+        for key in (f"{name}_states", f"{name}s"):  # Lightning's lists.
+            if not self.header and isinstance(found := self.entries.get(key), list):
+                return key, found[0] if len(found) == 1 else None
+        return name, None
 
     def step(self, named: int | None) -> int | None:
         """The step by the header, the layout's key, the file's name, or the one usual key."""
         if self.header:
             return self.header.step
-        for step in (stored_step(self.data, self._layout), named):
-            if step is not None:
-                return step
-        found = {key: stored_step(self.data, Layout(step_key=key)) for key in _USUAL_STEPS}
+        with reading(self.name):
+            for step in (stored_step(self.data, self._layout), named):
+                if step is not None:
+                    return step
+            found = {key: stored_step(self.data, Layout(step_key=key)) for key in _USUAL_STEPS}
         steps = {key: step for key, step in found.items() if step is not None}
         if len(set(steps.values())) > 1:
             raise ConfigError(

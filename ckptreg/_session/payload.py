@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, listing
+from ckptreg._errors import ConfigError, listing, warn
 from ckptreg._formats.encoding import Encoded
 from ckptreg._formats.stored import leaves, map_leaves
 from ckptreg._policy.scores import entry_path, put_entry, write_bests
@@ -22,7 +23,7 @@ from ckptreg._state.live import LiveState
 from ckptreg._state.plain import Flattener
 from ckptreg._state.shards import block_of, is_sharded
 
-# State up to this size, such as a loader's, may differ between ranks. Larger is taken to be equal.
+# State up to this size, such as a loader's, may differ between ranks. Of larger, rank 0's is saved.
 _PER_RANK_BYTES = 2**20
 
 
@@ -60,9 +61,11 @@ class PayloadBuilder:
         """Gather the entries, and fill in the parts of the draft's header that describe them."""
         header, live = draft.header, self._state
         flattener = Flattener([*live.objects, *live.plugins])
-        state, header.state = live.capture()
+        state, header.state = live.capture(many_ranks=many_ranks)
         # Flattened first, so that plugins edit containers of their own and not the live objects'.
         payload = flattener.payload({**state, **extra})
+        if live.modules and (loose := live.unsaved_parameters(header.state, payload)):
+            warn(f"{listing(loose)} trains a parameter that is not saved. Put its module in state.")
         write_bests(payload, self._tracks, draft.history, header.step)
         if self._plugins.implements("on_save"):
             arguments = {"checkpoint": draft.checkpoint, "history": draft.history}
@@ -80,7 +83,8 @@ class PayloadBuilder:
         header.keys, header.key_prefix = dict(self._layout.keys), self._layout.key_prefix
         # Last, since asking a loader for its state can draw from the generators.
         mine: dict[str, Any] = {"rng": rng.capture()}
-        if own := {name: map_leaves(v, _on_cpu) for name, v in own.items() if _is_small(v)}:
+        mine["samples"] = {name: _sample(v) for name, v in own.items() if not _is_small(v)}
+        if own := {n: map_leaves(v, _on_cpu) for n, v in own.items() if n not in mine["samples"]}:
             mine.update(state=own, notes=[note for note in flattener.notes if note[0][0] in own])
         return Payload(entries, flattener.sharded, mine)
 
@@ -106,6 +110,12 @@ def merge_ranks(parts: list[dict[str, Any] | None]) -> list[dict[str, Any] | Non
     """Each rank's generators, and of its small state only what differs from rank 0's."""
     first = (parts[0] or {}).get("state", {})
     usual = {name: _encoded(value) for name, value in first.items()}
+    samples = [part["samples"] for part in parts if part]
+    if lost := {n for s in samples for n in {*s, *samples[0]} if s.get(n) != samples[0].get(n)}:
+        warn(
+            f"{listing(sorted(lost))} differs between the ranks, and is over 1 MB, so only rank "
+            "0's is saved. Make it a DTensor, or save it on each rank with ckptreg.write."
+        )
     merged: list[dict[str, Any] | None] = []
     for part in parts:
         state = (part or {}).get("state", {})
@@ -120,9 +130,20 @@ def _encoded(value: Any) -> bytes:
 
 
 def _is_small(value: Any) -> bool:
-    tensors = [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    found = list(leaves(value))
+    tensors = [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
+    size = 8 * len(found) + sum(tensor.numel() * tensor.element_size() for tensor in tensors)
     return size <= _PER_RANK_BYTES and not any(map(is_sharded, tensors))
+
+
+def _sample(value: Any) -> int:
+    """A checksum of a few elements of each tensor: enough to notice that the ranks differ."""
+    few = [
+        leaf.flatten()[:: leaf.numel() // 16 + 1].tolist() if type(leaf) is torch.Tensor else leaf
+        for leaf in leaves(value)
+        if not is_sharded(leaf) and getattr(leaf, "layout", torch.strided) == torch.strided
+    ]
+    return zlib.crc32(ascii(few).encode())
 
 
 def _on_cpu(value: Any) -> Any:

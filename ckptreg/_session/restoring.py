@@ -13,10 +13,10 @@ from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED, LoadReport
 from ckptreg._session.opened import Opened
 from ckptreg._session.ranks import Ranks
-from ckptreg._state import rng
+from ckptreg._state import rng, zero
 from ckptreg._state.live import LiveState
 from ckptreg._state.modules import ModuleLoad
-from ckptreg._state.optimizers import Alignment, Name
+from ckptreg._state.optimizers import Alignment, Name, is_usual, warn_if_narrowed
 from ckptreg._state.schedules import warn_if_edited
 from ckptreg._state.transaction import Transaction, detached
 
@@ -47,6 +47,7 @@ class Restoration(Transaction):
         self.modules = {n: load for n, load in self.modules.items() if n not in plan.skipped}
         for load in self.modules.values():
             load.check()
+        self._warn_of_shared()
         try:
             for name in state.modules.keys() - self.modules.keys() - plan.skipped.keys():
                 self._absent(name)
@@ -57,11 +58,9 @@ class Restoration(Transaction):
         self._plan_generators(ranks, generators_before)
 
     def _entry(self, name: str) -> Any:
-        for key in (name, f"{name}_state_dict", f"{name}_state"):
-            if self._file.entries.get(key) is not None:
-                self.used.add(key)
-                return self._file.entries[key]
-        return None
+        key, value = self._file.entry(name)
+        self.used.add(key)
+        return value
 
     def _weights(self, name: str) -> Mapping[str, Any] | None:
         file = self._file
@@ -75,6 +74,13 @@ class Restoration(Transaction):
         ):
             raise MismatchError(f"{name!r} in {file.name} is not a module's state dict.")
         return stored
+
+    def _warn_of_shared(self) -> None:
+        modules = self._state.modules
+        for name in modules.keys() & self._plan.skipped.keys():
+            loaded = {id(p) for other in self.modules for p in modules[other].parameters()}
+            if any(id(parameter) in loaded for parameter in modules[name].parameters()):
+                warn(f"{name!r} is skipped, but shares parameters with a module that is loaded.")
 
     def _absent(self, name: str) -> None:
         if self._strict:
@@ -91,22 +97,26 @@ class Restoration(Transaction):
         warn(f"{name!r} was not resumed from {self._file.name}: {why}.")
 
     def _plan_others(self) -> None:
-        file, saved_plugins = self._file, self._file.header.plugins if self._file.header else {}
-        for name, value in {**self._state.others, **self._state.plugins}.items():
-            stored = saved_plugins.get(name) if name in self._state.plugins else self._entry(name)
-            if name in self._plan.skipped:
-                continue
-            live = detached(value.state_dict())
-            if stored is None and (name in self._state.plugins or _is_empty(live)):
-                self._plan.skip(name, "not in the file")
-            elif stored is None:
-                self._absent(name)
-            elif _is_empty(stored) and not _is_empty(live) and hasattr(value, "get_scale"):
-                self._leave(name, "it was disabled when it was saved")
-            else:
-                stored = file.reviver.revive(stored, live, (name,))
-                warn_if_edited(name, value, stored, live, file.name)
-                self.add(name, file.name, partial(_load_now, value), stored, live)
+        saved_plugins = self._file.header.plugins if self._file.header else {}
+        for name, value in self._state.others.items():
+            self._plan_object(name, value, self._entry(name))
+        for name, plugin in self._state.plugins.items():
+            self._plan_object(name, plugin, saved_plugins.get(name))
+
+    def _plan_object(self, name: str, value: Any, stored: Any) -> None:
+        if name in self._plan.skipped:
+            return
+        file, live = self._file, detached(value.state_dict())
+        if stored is None and (name in self._state.plugins or _is_empty(live)):
+            self._plan.skip(name, "not in the file")
+        elif stored is None:
+            self._absent(name)
+        elif _is_empty(stored) and not _is_empty(live) and hasattr(value, "get_scale"):
+            self._leave(name, "it was disabled when it was saved")
+        else:
+            stored = file.reviver.revive(stored, live, (name,))
+            warn_if_edited(name, value, stored, live, file.name)
+            self.add(name, file.name, partial(_load_now, value), stored, live)
 
     def _plan_optimizers(self) -> None:
         file = self._file
@@ -124,16 +134,32 @@ class Restoration(Transaction):
             if stored is None:
                 self._absent(name)
                 continue
-            alignment = Alignment(
-                name, optimizer, names, sources, file.reviver, strict=self._strict
-            )
             # No copy of the moments is needed: loading replaces them, and does not write in them.
-            live = optimizer.state_dict()
+            if shared := zero.inside(optimizer):
+                live, mine = zero.groups_only(optimizer), shared.optim.state_dict()
+                self.add(name, file.name, shared.optim.load_state_dict, mine, mine)  # For the undo.
+            elif not is_usual(live := optimizer.state_dict()):
+                self._plan_object(name, optimizer, stored)
+                continue
+            scheduled = any(
+                getattr(value, "optimizer", None) is optimizer and other not in self._plan.skipped
+                for other, value in self._state.others.items()
+            )
+            alignment = Alignment(
+                name,
+                optimizer,
+                names,
+                sources,
+                file.reviver,
+                strict=self._strict,
+                scheduled=scheduled,
+            )
             described = file.described.get("parameters", {}).get(name)
             aligned = alignment.aligned(stored, described, live)
             if alignment.fresh:
                 self._leave(f"{name} state of {listing(alignment.fresh)}", "it starts afresh")
             self.add(name, file.name, optimizer.load_state_dict, aligned, live)
+            self.then(partial(warn_if_narrowed, name, aligned, optimizer))
 
     def _plan_generators(self, ranks: Ranks, before: dict[str, Any]) -> None:
         file = self._file

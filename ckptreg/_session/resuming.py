@@ -66,7 +66,7 @@ class Resumer:
     _races: int = 0
 
     def __post_init__(self) -> None:
-        self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip)
+        self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
         names = [*self.state.objects, *self.state.plugins, RNG]
         for name in self.skip:
             if name not in names:
@@ -95,7 +95,7 @@ class Resumer:
         self.directory.position = Position()
         return None
 
-    def warm_start(self, sources: Mapping[str, Source], key: str | None) -> Resumed:
+    def warm_start(self, sources: Mapping[str, Source], keys: Mapping[str, str | None]) -> Resumed:
         transaction, directory = Transaction(), self.directory
         sources = {name: source for name, source in sources.items() if name not in self.skip}
 
@@ -103,7 +103,7 @@ class Resumer:
             for name, source in sources.items():
                 with open_source(source, self.options) as contents:
                     file = Opened(contents, directory.layout)
-                    weights, module = file.weights(name, key), self.state.modules[name]
+                    weights, module = file.weights(name, keys.get(name)), self.state.modules[name]
                     load = transaction.modules[name] = ModuleLoad(
                         module,
                         weights,
@@ -171,7 +171,7 @@ class Resumer:
         step = plan.step
         if listed and self.ranks.rank == 0:
             finding.warn_of_fallback(directory, listed)
-        directory.resumed_at(step, inherited=bests, pin=pin)
+        directory.resumed_at(step, inherited=None if listed else bests, pin=pin)
         lead(self.ranks, directory, "resume.tidy", directory.tidy)
         report = restoration.report()
         logger.info("Resumed step %s from %s", step, report)

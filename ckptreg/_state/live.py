@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ckptreg._errors import ConfigError
+from ckptreg._formats.stored import leaves
 from ckptreg._policy.registry import Plugins
-from ckptreg._state import optimizers
+from ckptreg._state import optimizers, zero
 from ckptreg._state.shards import is_sharded
 from ckptreg._state.wrappers import Unwrapped
 
@@ -34,11 +35,18 @@ class LiveState:
         self.others = {n: v for n, v in others if n not in self.optimizers}
         self.plugins = {f"plugin:{name}": plugin for name, plugin in plugins.stateful().items()}
 
-    def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def capture(self, *, many_ranks: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Every object's state dict, and a description by which to match them up again."""
         modules = {name: Unwrapped(module) for name, module in self.modules.items()}
+        # First, so that no rank can fail in something else while the others wait for it here.
+        gathered = {
+            name: zero.gathered_state(value, many_ranks=many_ranks)
+            for name, value in self.optimizers.items()
+            if zero.inside(value)
+        }
         payload = {
-            name: modules.get(name, value).state_dict() for name, value in self.objects.items()
+            name: gathered[name] if name in gathered else modules.get(name, value).state_dict()
+            for name, value in self.objects.items()
         }
         names = self.parameter_names(modules) if self.optimizers else {}
         parameters = {n: optimizers.describe(v, names) for n, v in self.optimizers.items()}
@@ -54,6 +62,22 @@ class LiveState:
             for name in sorted(modules, key=lambda name: (name == "model", name))
             for parameter, key in modules[name].parameter_keys().items()
         }
+
+    def unsaved_parameters(self, described: Mapping[str, Any], payload: Any) -> list[str]:
+        """The optimizers that train a parameter whose value is nowhere in the payload."""
+        found = []
+        for name, groups in described["parameters"].items():
+            live = (
+                p for g in optimizers.groups_of(self.optimizers[name]) or () for p in g["params"]
+            )
+            names = (known for group in groups for known, _ in group)
+            if loose := [p for p, known in zip(live, names, strict=True) if known is None]:
+                saved = {v.data_ptr() for v in leaves(payload) if type(v) is torch.Tensor}
+                found += [name] if any(p.data_ptr() not in saved for p in loose) else []
+        return found
+
+    def needs_all_ranks(self) -> bool:
+        return self.is_sharded() or any(map(zero.inside, self.optimizers.values()))
 
     def is_sharded(self) -> bool:
         return any(is_sharded(p) for module in self.modules.values() for p in module.parameters())

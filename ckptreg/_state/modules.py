@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from ckptreg import _torch_private
 from ckptreg._errors import MismatchError, listing, warn
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED
 from ckptreg._policy.weights import Purpose
+from ckptreg._state.backup import Backup
 from ckptreg._state.fit import Fit
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
@@ -41,6 +42,8 @@ class ModuleLoad:
         name: str = "model",
         strict: bool = True,
     ) -> None:
+        if isinstance(module, AveragedModel) and "n_averaged" not in stored:
+            module = module if purpose == "resume" else module.module  # A plain model's weights.
         self._module, self._purpose, self._strict = Unwrapped(module), purpose, strict
         self._name, self._file = name, reviver.name
         self._target = self._module.state_dict()
@@ -53,6 +56,7 @@ class ModuleLoad:
         self.weights = Remapped(stored, reviver, known, plugins, purpose, name)
         self.fit = Fit(self.weights, self._target, name, reviver.name)
         self._has_code = any(map(_torch_private.has_loading_code, self._module.parts.values()))
+        self._lazy = len(known) < len(self._target)
         self._state: dict[str, Any] = {}
         for key in self.fit.having("missing"):
             owner, _, leaf = key.rpartition(".")
@@ -64,15 +68,22 @@ class ModuleLoad:
     @property
     def is_certain(self) -> bool:
         """Whether the report is known without running the module's own code."""
-        return not (self._has_code and self.fit.having("missing", "unexpected", "mismatched"))
+        # Filling a lazy module cannot be undone, so it is judged by its keys alone.
+        doubtful = self.fit.having("missing", "unexpected", "mismatched")
+        return self._lazy or not (self._has_code and doubtful)
 
     def check(self, *, read: bool = True) -> None:
         """Judge what can be judged, and read and verify the tensors that will be needed."""
         if self.is_certain:
             self.fit.judge(self._purpose, strict=self._strict)
         keys = self.fit.having(*FILLED)
-        if self._has_code:
-            keys += self.fit.having("unexpected", *(["mismatched"] if self._strict else []))
+        if repeating := [key for key in keys if _repeats_elements(self._target[key])]:
+            raise MismatchError(
+                f"{self._file} cannot be loaded into {listing(repeating)}, made by expand(). "
+                "Register a clone of it, or register it with persistent=False."
+            )
+        if not self.is_certain:
+            keys += self.fit.having("unexpected", "mismatched")
         if read:
             self._state = self.weights.load(
                 (k for k in keys if k in self.weights.values), self._target
@@ -85,9 +96,10 @@ class ModuleLoad:
         if not self._has_code:
             return
         certain = self.is_certain
-        undo.callback(self._restore, {key: _backup(value) for key, value in self._target.items()})
+        backup = Backup(self._module)
+        undo.callback(backup.restore)
         try:
-            result = self._load()
+            result = self._load_what_it_takes(backup)
         except Exception as error:
             if self.fit.having("mismatched"):
                 self.fit.judge(self._purpose, strict=self._strict)
@@ -102,6 +114,18 @@ class ModuleLoad:
         if not self._has_code:
             self._load()
 
+    def _load_what_it_takes(self, backup: Backup) -> Any:
+        """The module's code may resize what does not fit. Failing that, non-strict goes without."""
+        mismatched = self.fit.having("mismatched")
+        try:
+            return self._load()
+        except RuntimeError:
+            if self._strict or not mismatched:
+                raise
+        backup.restore()
+        self._state = {key: value for key, value in self._state.items() if key not in mismatched}
+        return self._load()
+
     def _load(self) -> Any:
         # A module of which the file has nothing must not take that for an old version of itself.
         present = {path for key in self._state for path in _prefixes(key)}
@@ -113,22 +137,10 @@ class ModuleLoad:
         for path, module in self._module.parts.items():
             if _torch_private.is_norm(module) and path in current:
                 versions[path] = current[path]  # Or older torch would zero a batch count we keep.
-        state = self._module.own_state(self._state, versions)
-        return self._module.module.load_state_dict(state, strict=False)
-
-    @torch.no_grad()
-    def _restore(self, backup: dict[str, Any]) -> None:
-        # Not through `load_state_dict`, which is the very code that has just failed.
-        live = self._module.state_dict()
-        for key, value in backup.items():
-            owner, _, leaf = key.rpartition(".")
-            if leaf == "_extra_state":
-                self._module.parts[owner].set_extra_state(value)
-            elif isinstance(value, torch.Tensor):
-                if local(live[key]).shape != value.shape and owner in self._module.parts:
-                    getattr(self._module.parts[owner], leaf).data = value.to(live[key].device)
-                else:
-                    local(live[key]).copy_(value)
+        # A buffer that was made in inference mode can be written only in it.
+        made_there = any(v.is_inference() for v in self._target.values() if type(v) is torch.Tensor)
+        with torch.inference_mode() if made_there else nullcontext():
+            return self._module.load(self._state, versions)
 
     def _check_ties(self) -> None:
         for keys in self.fit.ties:
@@ -154,12 +166,10 @@ class ModuleLoad:
             warn(f"{listing(narrowed)} in {self._file} lose precision in the model's dtype.")
 
 
-def _backup(value: Any) -> Any:
-    if torch.nn.parameter.is_lazy(value):
-        return None
-    if isinstance(value, torch.Tensor):
-        return local(value).detach().to("cpu", copy=True)
-    return copy.deepcopy(value)
+def _repeats_elements(value: Any) -> bool:
+    if type(value) is not torch.Tensor or value.layout != torch.strided or not value.numel():
+        return False
+    return any(n > 1 and step == 0 for n, step in zip(value.shape, value.stride(), strict=True))
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptreg._errors import MismatchError, listing
+import torch
+
+from ckptreg._errors import MismatchError, listing, warn
 from ckptreg._state.revive import ABSENT, Reviver, is_tensor
 from ckptreg._state.shards import is_sharded
 
@@ -42,6 +44,26 @@ def groups_of(value: Any) -> Sequence[Mapping[str, Any]] | None:
     return groups
 
 
+def is_usual(state: Any) -> bool:
+    """Whether a state dict has torch's form. A wrapper such as Lookahead may have its own."""
+    kinds = {"state": dict, "param_groups": list}
+    return isinstance(state, dict) and all(isinstance(state.get(k), t) for k, t in kinds.items())
+
+
+def warn_if_narrowed(name: str, given: Any, optimizer: Any) -> None:
+    """torch casts loaded state to its parameter's dtype, even state that was kept wider."""
+    parameters = (p for group in groups_of(optimizer) or () for p in group["params"])
+    now = getattr(optimizer, "state", {})
+    for number, parameter in enumerate(parameters):
+        before = given["state"].get(number)
+        for key, value in before.items() if isinstance(before, dict) else ():
+            after = now.get(parameter, {}).get(key)
+            both = key != "step" and is_tensor(value) and is_tensor(after)
+            if both and after.element_size() < value.element_size():
+                return warn(f"Loading narrowed {name!r} from {value.dtype} to {after.dtype}.")
+    return None
+
+
 def describe(optimizer: Any, names: Mapping[int, tuple[str, str]]) -> list[list[Any]]:
     """Each group's parameters, as ``(name, shape)``, for the file's header."""
     return [
@@ -54,7 +76,8 @@ class Alignment:
     """Rewrites a stored optimizer state for the parameters of a live optimizer.
 
     ``sources`` says under what name the file has each live parameter, where that differs from its
-    own; None means that the file's is not to be used. ``fresh`` lists those left without state.
+    own; None means that the file's is not to be used. ``scheduled`` says that a scheduler is
+    resumed too. ``fresh`` lists the parameters that are left without state.
     """
 
     def __init__(
@@ -66,20 +89,25 @@ class Alignment:
         reviver: Reviver,
         *,
         strict: bool,
+        scheduled: bool,
     ) -> None:
         self._name, self._names, self._sources = name, names, sources
         self._reviver, self._strict = reviver, strict
         self._groups = groups_of(optimizer) or ()
+        self._scheduled = scheduled
         self.fresh: list[str] = []
 
     def aligned(self, stored: Any, described: list[list[Any]] | None, live: Any) -> dict[str, Any]:
-        groups = stored.get("param_groups") if isinstance(stored, dict) else None
-        if not isinstance(groups, list) or not isinstance(stored.get("state"), dict):
+        if not is_usual(stored):
             raise self._mismatch("it is not an optimizer's state")
+        groups = stored["param_groups"]
         sizes = [len(group["params"]) for group in groups]
         if described is None or [len(group) for group in described] != sizes:
             described = self._from_torch_names(groups)
         places = self._by_name(described) if described else self._by_position(sizes)
+        self._check_groups(places)
+        if described:
+            self._check_none_is_lost(stored, described, places)
         rest = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
         result: dict[str, Any] = self._reviver.revive(rest, live, (self._name,))
         numbers = {number for group in groups for number in group["params"]}
@@ -97,6 +125,34 @@ class Alignment:
                     shape = described[place[0]][place[1]][1] if described else None
                     state[number] = self._moments(parameter, old, stored["state"][old], shape)
         return result
+
+    def _check_groups(self, places: list[list[tuple[int, int] | None]]) -> None:
+        origins = [{place[0] for place in found if place} for found in places]
+        if self._scheduled and any(found - {index} for index, found in enumerate(origins)):
+            raise self._mismatch(
+                "its parameters are grouped in another way or order, and a scheduler's state goes "
+                "by the groups' positions"
+            )
+        if sum(map(len, origins)) > len(set().union(*origins)):
+            warn(
+                f"Groups of {self._name!r} that were one in {self._reviver.name} take its options."
+            )
+
+    def _check_none_is_lost(self, stored: Any, described: list[list[Any]], places: Any) -> None:
+        """The run may have trained parameters that the live optimizer has not been given yet."""
+        claimed = {place for found in places for place in found}
+        in_model = {self._sources.get(name, name) for name in self._names.values()}
+        lost = [
+            name[1] if name else "one outside the state"
+            for group, members in enumerate(described)
+            for i, (name, _) in enumerate(members)
+            if (group, i) not in claimed and (not name or tuple(name) in in_model)
+            if stored["param_groups"][group]["params"][i] in stored["state"]
+        ]
+        if lost and self._strict:
+            raise self._mismatch(f"it also trains {listing(lost)}; add those before resuming")
+        if lost:
+            warn(f"The state of {listing(lost)} in {self._reviver.name} is left out.")
 
     def _from_torch_names(self, groups: list[Any]) -> list[list[Any]] | None:
         """torch 2.6 and later store names for an optimizer that was given named parameters."""
@@ -166,6 +222,8 @@ class Alignment:
         return {**live, **(options[0] if options else {})}
 
     def _moments(self, parameter: Any, number: Any, stored: Any, was: Any) -> Any:
+        if torch.nn.parameter.is_lazy(parameter):  # It will take its shape from the same file.
+            return self._reviver.revive(stored, ABSENT, (self._name, "state", number))
         shape = tuple(parameter.shape)
         entries = stored if isinstance(stored, dict) else {}
         tensors = {key: tuple(value.shape) for key, value in entries.items() if is_tensor(value)}

@@ -67,7 +67,10 @@ class Flattener:
         if kind is dict or kind is OrderedDict:
             return self._mapping(value, path)
         if kind.__module__.startswith("omegaconf."):  # Unresolved, as it was written.
+            self._note(path, "class", kind.__name__)
             return self.plain(sys.modules["omegaconf"].OmegaConf.to_container(value), path)
+        if kind not in (list, tuple, deque, Counter) and isinstance(value, Mapping | tuple):
+            self._note(path, "class", kind.__name__)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if isinstance(value, list | tuple | deque):
@@ -122,6 +125,7 @@ class Flattener:
         if numpy and isinstance(value, numpy.ndarray | numpy.generic):
             return self._numpy(value, path)
         if isinstance(value, enum.Enum):
+            self._note(path, "class", type(value).__name__)
             return self.plain(value.value, path)
         if isinstance(value, bytes | bytearray):
             return bytes(value) or EmptyBytes()

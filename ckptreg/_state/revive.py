@@ -27,12 +27,24 @@ class Reviver:
     def __init__(self, name: str, notes: Iterable[tuple[Path, str, Any]] = ()) -> None:
         self.name, self.reader = name, TensorReader(name)
         self._notes = {tuple(path): (kind, detail) for path, kind, detail in notes}
+        self._told: set[Any] = set()
         self._left_out: dict[Path, list[Any]] = defaultdict(list)
         for path, (kind, _) in self._notes.items():
             if kind == "function":
                 self._left_out[path[:-1]].append(path[-1])
 
     def revive(self, stored: Any, live: Any, path: Path) -> Any:
+        value = self._revived(stored, live, path)
+        kind, name = self._notes.get(path, (None, None))
+        if kind == "class" and type(value).__name__ != name:
+            if type(live).__name__ == name:
+                return type(live)(value)
+            if name not in self._told:
+                self._told.add(name)
+                warn(f"{describe(path)} was a {name}, and comes back as a {type(value).__name__}.")
+        return value
+
+    def _revived(self, stored: Any, live: Any, path: Path) -> Any:
         kind, detail = self._notes.get(path, (None, None))
         if kind == "function":
             return None if live is ABSENT else live
@@ -63,8 +75,10 @@ class Reviver:
             result = defaultdict(live.default_factory)
         elif isinstance(stored, OrderedDict):
             vars(result).update(vars(stored))
+        members: dict[Any, Any] = {key.value: key for key in twins if isinstance(key, enum.Enum)}
         for key, item in stored.items():
-            result[key] = self.revive(item, twins.get(key, ABSENT), (*path, key))
+            own: Any = members.get(key, key)
+            result[own] = self.revive(item, twins.get(own, ABSENT), (*path, key))
         for key in self._left_out.get(path, ()):
             if key in twins:
                 result[key] = twins[key]
@@ -92,8 +106,12 @@ def _converted(value: Any, live: Any, kind: str | None, detail: Any) -> Any:
         return array if kind == "array" else array[()]
     if isinstance(value, str) and (kind == "path" or isinstance(live, pathlib.PurePath)):
         return pathlib.Path(value)
-    if isinstance(live, enum.Enum):
-        return type(live)(value)
+    if isinstance(value, torch.Tensor) and getattr(live, "requires_grad", False):
+        return (
+            torch.nn.Parameter(value)
+            if type(live) is torch.nn.Parameter
+            else value.requires_grad_()
+        )
     return value
 
 

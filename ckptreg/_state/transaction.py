@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from ckptreg._errors import MismatchError
 from ckptreg._policy.report import LoadReport
 from ckptreg._state.modules import ModuleLoad
@@ -17,7 +19,7 @@ class Transaction:
 
     def __init__(self) -> None:
         self.modules: dict[str, ModuleLoad] = {}
-        self._steps: list[Callable[[ExitStack], None]] = []
+        self._steps: list[Callable[[ExitStack], object]] = []
 
     def add(
         self, name: str, file: str, load: Callable[[Any], object], state: Any, before: Any
@@ -35,6 +37,10 @@ class Transaction:
                 ) from error
 
         self._steps.append(step)
+
+    def then(self, check: Callable[[], object]) -> None:
+        """Plan a look at what the loads so far have done."""
+        self._steps.append(lambda _: check())
 
     def attempt(self, undo: ExitStack) -> None:
         for step in [*self._steps, *(load.attempt for load in self.modules.values())]:
@@ -57,6 +63,6 @@ def detached(state: Any) -> Any:
         for key, value in state.items():
             result[key] = detached(value)
         return result
-    if hasattr(state, "detach"):
-        return state.detach().clone()
+    if isinstance(state, torch.Tensor):
+        return copy.deepcopy(state) if state.is_leaf else state.detach().clone()
     return copy.copy(state) if hasattr(state, "__array__") or hasattr(state, "pop") else state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -43,12 +44,15 @@ class Unwrapped:
             state = {self.bare_key(key): value for key, value in state.items()}
         return _torch_private.with_versions(state, versions)
 
-    def own_state(self, state: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
-        """A state dict with bare keys, as this module's ``load_state_dict`` wants it."""
+    def load(self, state: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
+        """Call ``load_state_dict`` with a state dict of bare keys, non-strictly if it can be."""
         if not self._plain:
             state = {_translated(key, self._own): value for key, value in state.items()}
             versions = {self._own.get(path, path): version for path, version in versions.items()}
-        return _torch_private.with_versions(state, versions)
+        arguments = inspect.signature(self.module.load_state_dict).parameters.values()
+        lenient = any(a.name == "strict" or a.kind is a.VAR_KEYWORD for a in arguments)
+        options = {"strict": False} if lenient else {}
+        return self.module.load_state_dict(_torch_private.with_versions(state, versions), **options)
 
     def parameter_keys(self) -> dict[int, str]:
         """Each parameter's first key, by its ``id``."""

@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 import ckptreg
 from support import loops
 from support.ranks import on_ranks
-from support.runs import assert_same, fill, filled_with, names, snapshot, steps, training
+from support.reference import Attributes
+from support.runs import assert_same, fill, filled_with, names, snapshot, steps, train, training
 
 
 def broken_and_unbroken(rank, directory, background):
@@ -171,3 +172,38 @@ def lose_a_rank(rank, directory, victim):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_dead_rank_is_an_error_and_not_a_hang(victim, tmp_path):
     assert on_ranks(2, lose_a_rank, tmp_path, victim)[1 - victim] == "raised"
+
+
+def with_zero(rank, directory):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = DistributedDataParallel(training()["model"])
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
+        return {"model": model, "optimizer": optimizer}
+
+    source, state = train(build(0)), build(1)
+    with ckptreg.Checkpointer(directory, source) as ckpt:
+        ckpt.save(0)
+    ckptreg.Checkpointer(directory, state).resume()
+    return [train(each)["model"].state_dict() for each in (source, state)]
+
+
+def test_a_zero_optimizer_carries_on_as_if_unbroken(tmp_path):
+    for unbroken, resumed in on_ranks(2, with_zero, tmp_path):
+        assert_same(resumed, unbroken)
+
+
+def save_large_state(rank, directory):
+    bank = Attributes(values=torch.ones(300_000))
+    with ckptreg.Checkpointer(directory, {"bank": bank}) as ckpt:
+        ckpt.save(0)
+        bank.values += rank
+        with pytest.raises(ckptreg.CheckpointError if rank else Warning, match="'bank' differs"):
+            ckpt.save(1)  # Warnings are errors here.
+        return steps(ckpt)
+
+
+def test_large_state_that_differs_between_ranks_is_pointed_out(tmp_path):
+    assert on_ranks(2, save_large_state, tmp_path) == [[0], [0]]

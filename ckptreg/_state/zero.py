@@ -1,0 +1,28 @@
+"""``ZeroRedundancyOptimizer``, whose state each rank holds a share of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def inside(optimizer: Any) -> Any:
+    """The ZeRO optimizer that this is or wraps, or None."""
+    inner = getattr(optimizer, "optimizer", optimizer)
+    return inner if hasattr(inner, "consolidate_state_dict") else None
+
+
+def gathered_state(optimizer: Any, *, many_ranks: bool) -> Any:
+    """All ranks' state on rank 0. One that saves alone must have consolidated it itself."""
+    zero = inside(optimizer)
+    if not type(zero).state_dict.__module__.startswith("torch."):
+        return optimizer.state_dict()  # mmengine's subclass consolidates in there.
+    if many_ranks or zero.world_size == 1:
+        zero.consolidate_state_dict(to=0)
+    return optimizer.state_dict() if zero.rank == 0 else {}
+
+
+def groups_only(optimizer: Any) -> dict[str, Any]:
+    """A state dict with no moments, for which no other rank has to be asked."""
+    return torch.optim.Optimizer.state_dict(inside(optimizer))
