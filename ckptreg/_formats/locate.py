@@ -38,7 +38,8 @@ def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, A
     choices = list((usual or ({(): found[()]} if () in found else near or found)).items())
     if not choices:
         where = name if key is None else f"{key!r} in {name}"
-        held = listing(data) if isinstance(data, Mapping) else f"a {type(data).__name__}"
+        kind = "tensor" if hasattr(data, "shape") else type(data).__name__
+        held = listing(data) if isinstance(data, Mapping) else f"a {kind}"
         raise MismatchError(f"{where} has no state dict in it; it holds {held}.")
     if any(value is not choices[0][1] for _, value in choices):
         options = listing((".".join([*filter(None, [key]), *path]) for path, _ in choices), 20)

@@ -42,6 +42,8 @@ class KeepEvery:
         if self.n is not None:
             return checkpoint.step % self.n == 0
         previous = history.before(checkpoint.step)
+        if not checkpoint.time:  # Somebody else's file, which may be of any period.
+            return True
         return not previous or self._period(previous, history) != self._period(checkpoint, history)
 
     def _period(self, checkpoint: Checkpoint, history: History) -> float:

@@ -231,7 +231,7 @@ class Directory:
             warn(
                 f"The run has gone back, so {listing(abandoned)} now "
                 f"{'are' if abandoned[1:] else 'is'} in {folder}. Nothing there is deleted, ranked "
-                "or resumed; to carry on from an earlier run, call resume() before saving."
+                "or resumed. To carry on from the newest checkpoint, resume with no source."
             )
         names.update(self.files)
         self.files.aside = None

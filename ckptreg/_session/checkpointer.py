@@ -47,6 +47,7 @@ class Checkpointer:
         storage_options: For fsspec, where the directory or a source is a URL.
         distributed: False for a process that works alone although there is a process group.
         timeout: Seconds for which a rank waits for another.
+        lock_timeout: Seconds for which a save waits for another writer to finish.
         translator: For adapters to other trainers.
     """
 
@@ -64,11 +65,13 @@ class Checkpointer:
         storage_options: StorageOptions = None,
         distributed: bool = True,
         timeout: float = 1800.0,
+        lock_timeout: float = 0.0,
         translator: Translator | None = None,
     ) -> None:
         registry = Plugins(plugins)
         layout = registry.layout(layout)
         store = store_at(directory, storage_options)
+        store.patience = lock_timeout
         self._state = LiveState(state, registry)
         self._translator, self._options = translator, storage_options
         self._distributed, self._timeout = distributed, timeout

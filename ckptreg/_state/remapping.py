@@ -43,9 +43,10 @@ class Remapped:
         name: str = "model",
     ) -> None:
         self._reader = reviver.reader
-        if target and "n_averaged" in stored and "n_averaged" not in target:
-            # An AveragedModel's: without its count, it is a wrapper like any other.
-            rest = {key: value for key, value in stored.items() if key != "n_averaged"}
+        others = [key for key in stored if not key.startswith("module.")]
+        if target and others in (["n_averaged"], ["steps"]) and others[0] not in target:
+            # torch's or mmengine's averaged model: but for its count, a wrapper like any other.
+            rest = {key: value for key, value in stored.items() if key not in others}
             stored = _torch_private.with_versions(rest, _torch_private.versions(stored))
         bare = unwrapped(stored, target)
         if twice := [key for key, count in Counter(bare.values()).items() if count > 1]:

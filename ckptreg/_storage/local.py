@@ -120,7 +120,7 @@ class LocalStore(Store):
     def claim(self, take_over: Callable[[], None]) -> None:
         with self._doing("write in", ""):
             _make_folder(self._root)
-            self._lock.acquire(take_over)
+            self._lock.acquire(take_over, self.patience)
 
     def release(self) -> None:
         self._lock.release()

@@ -30,7 +30,7 @@ class DirectoryLock:
         self._inode: int | None = None
         self._take_over: Callable[[], None] = self.release
 
-    def acquire(self, take_over: Callable[[], None]) -> None:
+    def acquire(self, take_over: Callable[[], None], patience: float) -> None:
         key = (os.getpid(), self._path.resolve())
         holder = _HOLDERS.get(key)
         if holder is self and self._inode == self._present():
@@ -38,7 +38,7 @@ class DirectoryLock:
         if holder is not None and holder is not self:
             holder._take_over()  # Notebooks and crashed trainers leave unclosed ones behind.
         self.release()
-        self._lock = self._try(_PATIENCE)
+        self._lock = self._try(patience + _PATIENCE)
         if self._lock is None:
             raise DirectoryBusyError(
                 f"Another process is writing checkpoints in {self._path.parent}. Stop it, or give "

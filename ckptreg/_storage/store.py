@@ -32,6 +32,8 @@ class Store(ABC):
     is the last thing to arrive and the first to go. Failures are ``StorageError``s.
     """
 
+    patience = 0.0  # Seconds for which `claim` waits for another writer to finish.
+
     @abstractmethod
     def locate(self, name: str = "") -> Path | str:
         """The path or URL of a name, for users and plugins."""

@@ -19,8 +19,11 @@ def writer(
     plugins: Iterable[Any],
     layout: Layout | None = None,
 ) -> Checkpointer:
-    # The other ranks are not in this call, so it must not wait for them.
-    return Checkpointer(directory, state, plugins=plugins, layout=layout, distributed=False)
+    # The other ranks are not in this call, so it must not wait for them. The directory is free
+    # between calls, so a `ckptreg prune` may be at work in it, and must not end the run.
+    return Checkpointer(
+        directory, state, plugins=plugins, layout=layout, distributed=False, lock_timeout=600
+    )
 
 
 @dataclass(frozen=True)

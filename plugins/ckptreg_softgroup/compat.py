@@ -41,7 +41,7 @@ def checkpoint_save(
 
     The epoch before is then deleted, unless it is a power of two or a multiple of ``save_freq``.
     """
-    plugins = [SoftGroup(save_freq), _AllButPrevious(epoch)]  # A bad option stops every rank.
+    plugins = [SoftGroup(save_freq), AllButPrevious(epoch)]  # A bad option stops every rank.
     if is_first_rank():
         with writer(work_dir, {"model": model, "optimizer": optimizer}, plugins) as run:
             run.save(epoch)
@@ -68,7 +68,7 @@ def load_checkpoint(
 
 
 @dataclass(frozen=True)
-class _AllButPrevious:
+class AllButPrevious:
     """Leave only the epoch before this one to the policy, as SoftGroup does."""
 
     epoch: int

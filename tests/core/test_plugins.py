@@ -247,3 +247,8 @@ def test_a_checkpoint_is_frozen():
         checkpoint.metrics["m"] = 2
     with pytest.raises(dataclasses.FrozenInstanceError):
         checkpoint.step = 1
+
+
+def test_files_with_no_time_are_kept_by_a_period():
+    checkpoints = [Checkpoint(step) for step in range(3)]
+    assert kept([{"type": "keep_every", "seconds": 60}], checkpoints) == [0, 1, 2]

@@ -8,7 +8,9 @@ import math
 import os
 import pathlib
 import shutil
+import threading
 
+import filelock
 import numpy as np
 import pytest
 import torch
@@ -344,3 +346,13 @@ def test_a_new_checkpointer_takes_over_from_an_unclosed_one(tmp_path):
 def test_a_closed_checkpointer_refuses_to_save(tmp_path):
     with pytest.raises(ckptreg.ConfigError, match="closed"):
         run(tmp_path, [0]).save(1)
+
+
+def test_a_save_can_wait_for_another_writer(tmp_path, monkeypatch):
+    monkeypatch.setattr("ckptreg._storage.lock._PATIENCE", 0)
+    other = filelock.FileLock(tmp_path / ".ckptreg.lock", thread_local=False)
+    other.acquire()
+    with pytest.raises(ckptreg.DirectoryBusyError):
+        run(tmp_path, [0])
+    threading.Timer(0.2, other.release).start()
+    assert steps(run(tmp_path, [0], lock_timeout=60)) == [0]
