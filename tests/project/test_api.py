@@ -1,5 +1,6 @@
 """Programs written against a release keep working. `python tests/project/test_api.py` lists it."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -45,6 +46,12 @@ def public_api():
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     yield "ckptreg.MMEngineHook" + signature(ckptreg.MMEngineHook.__init__)
+    # From its source, since mmcv 1.x is in an environment of its own.
+    source = Path(ckptreg.__file__).parent / "integrations" / "mmcv" / "_hook.py"
+    nodes = ast.walk(ast.parse(source.read_text(encoding="utf-8")))
+    hook = next(node for node in nodes if getattr(node, "name", "") == "MMCVHook")
+    init = next(node for node in hook.body if getattr(node, "name", "") == "__init__")
+    yield f"ckptreg.MMCVHook({ast.unparse(init.args)})"
     for name, hook in inspect.getmembers(hookspecs, inspect.isfunction):
         yield f"hook {name}{signature(hook)}"
     for point in sorted(distribution("ckptreg").entry_points):
