@@ -138,8 +138,10 @@ def hook_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
             super().__init__()
             self.layers = state["model"]
 
-        def init_weights(self) -> None:
-            """They have been."""
+        def forward(self) -> None:
+            """Nothing is computed."""
+
+        init_weights = forward
 
         def train_step(self, data: Any, optim_wrapper: Any) -> dict[str, torch.Tensor]:
             for thread in threading.enumerate():

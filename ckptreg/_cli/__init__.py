@@ -16,6 +16,7 @@ from ckptreg._cli.terminal import complain
 
 # The library's messages name Python's arguments; here they are options.
 _IN_SHELL_TERMS = {
+    r" \(init_key in a resume\)": "",
     r"\btake_over=True": "--take-over",
     r"\boverwrite=True": "--overwrite",
     r"(?<=\s)(key|metric|mode|last|best)=(?=[\s.]|$)": r"--\1",

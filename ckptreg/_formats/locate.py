@@ -34,7 +34,9 @@ def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, A
         data = _entry(data, key, name)
     found: dict[tuple[str, ...], Mapping[str, Any]] = dict(candidates(data))
     usual = {path: value for path, value in found.items() if path and set(path) <= _USUAL}
-    near = {path: value for path, value in found.items() if _USUAL & set(path[:1])}
+    # Under `ema`, a `model` is not the main one, unless all the weights are under that one key.
+    telling = slice(-1, None) if len({path[:1] for path in found}) == 1 else slice(1)
+    near = {path: value for path, value in found.items() if _USUAL & set(path[telling])}
     choices = list((usual or ({(): found[()]} if () in found else near or found)).items())
     if not choices:
         where = name if key is None else f"{key!r} in {name}"

@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import sys
+import time
 import traceback
 import warnings
 
@@ -66,3 +67,4 @@ def _main(rank, size, port, job, sender):
     except BaseException:
         outcome = None, traceback.format_exc()
     sender.send_bytes(pickle.dumps(outcome))
+    time.sleep(20 if outcome[1] else 300)  # Until killed: the others may still need its store.
