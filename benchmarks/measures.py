@@ -49,7 +49,8 @@ def synced_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
         torch.save(state_dicts(state), turn / "file")
         fsync(turn / "file")
 
-    block = mmap.mmap(-1, 2**23)
+    block = mmap.mmap(-1, 2**23, flags=mmap.MAP_PRIVATE)
+    block.madvise(mmap.MADV_HUGEPAGE)  # As ckptreg's buffers are; small pages slow direct I/O.
     block.write(os.urandom(len(block)))
 
     def raw(turn: Path, flag: int) -> None:

@@ -1,4 +1,4 @@
-"""Run every speed measure, print the table, and draw the chart. Linux only; about 20 minutes.
+"""Run every speed measure, print the table, and draw the chart. Linux only; about half an hour.
 
 python benchmarks/speed.py [--sizes 0.5] [--only stall] [--folder /a/disk/to/test]
 """
