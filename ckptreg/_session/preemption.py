@@ -31,8 +31,9 @@ class Cadence:
         # A later handler has put this one back after it was closed; or a forked worker has
         # inherited it, and its parent must still be able to end it.
         if self._closed or (os.getpid() != self._pid and number == signal.SIGTERM):
-            signal.signal(number, self._before[signal.Signals(number)] or signal.SIG_DFL)
-            signal.raise_signal(number)
+            before = self._before[signal.Signals(number)] or signal.SIG_DFL
+            signal.signal(number, before)
+            before(number, frame) if callable(before) else signal.raise_signal(number)
         self.signal = number
 
     def is_due(self) -> bool:
