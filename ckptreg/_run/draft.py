@@ -105,7 +105,11 @@ def _worth_repeating(
     steps = {checkpoint.step for checkpoint in history[-_RECENT:]}
     for track in tracks:
         steps.update(c.step for c in history.ranked(track.metric, track.mode)[:_TOP])
-        best = history.best_score(track.metric, track.mode)
-        peaks = (step for step, held in catalog.scores.items() if held.get(track.metric) == best)
-        steps.update([] if best is None else sorted(peaks)[:1])
+        # Each score that was once the best, since going back can make it the best again.
+        records, best = [], None
+        for step, held in sorted(catalog.scores.items()):
+            if track.metric in held and track.beats(held[track.metric], best):
+                records.append(step)
+                best = held[track.metric]
+        steps.update(records[-_RECENT:])
     return {step: dict(catalog.scores[step]) for step in sorted(steps) if catalog.scores.get(step)}

@@ -63,7 +63,7 @@ def test_damage_and_going_back(s3):
 
 @pytest.mark.slow
 def test_a_listing_of_more_than_a_thousand_objects(s3):
-    s3.fs.pipe({f"runs/many/event_{number}.log": b"" for number in range(1100)})
+    s3.fs.pipe({f"runs/many/event_{number}.log": b"" for number in range(1100)}, batch_size=4)
     with opened(s3, "many", training(), plugins=[{"type": "keep_last", "n": 1}]) as ckpt:
         ckpt.save(0)
         ckpt.save(1)
