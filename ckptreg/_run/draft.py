@@ -103,6 +103,7 @@ def _worth_repeating(
     catalog: Catalog, history: History, tracks: Sequence[Track]
 ) -> dict[int, dict[str, float]]:
     steps = {checkpoint.step for checkpoint in history[-_RECENT:]}
+    steps.update(sorted(step for step, held in catalog.scores.items() if held)[-_RECENT:])
     for track in tracks:
         steps.update(c.step for c in history.ranked(track.metric, track.mode)[:_TOP])
         # Each score that was once the best, since going back can make it the best again.
