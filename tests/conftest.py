@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 
@@ -7,6 +10,9 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def _seeded():
+    """Every file holds these generators, so even its size depends on them."""
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
 
 

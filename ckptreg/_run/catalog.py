@@ -52,6 +52,7 @@ class Catalog:
     pins: set[int] = field(default_factory=set)
     policy: dict[str, Any] = field(default_factory=dict)
     reasons: dict[int, list[str]] = field(default_factory=dict)
+    replacing: frozenset[str] = frozenset()  # Names whose rows a save under way may outdate.
     # Found by looking, and never stored: the links, and files on their way to being set aside.
     links: dict[str, str] = field(default_factory=dict)
     abandoned: dict[str, File] = field(default_factory=dict)
@@ -100,6 +101,7 @@ class Catalog:
                 "scores": self.scores,
                 "inherited": self.inherited,
                 "reasons": self.reasons,
+                "replacing": sorted(self.replacing),
             }
         ).encode()
         crc = crc32(body, FORMAT)  # Seeded, so that a damaged version is not taken for a newer one.
@@ -123,6 +125,7 @@ class Catalog:
                 pins=set(index["pins"]),
                 policy=index["policy"],
                 reasons={int(step): reasons for step, reasons in index["reasons"].items()},
+                replacing=frozenset(index.get("replacing", ())),
             )
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
             return None

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ckptreg._errors import ConfigError, DirectoryBusyError, StorageError, listing, warn
+from ckptreg._errors import (
+    ConfigError,
+    DirectoryBusyError,
+    NotFoundError,
+    StorageError,
+    listing,
+    warn,
+)
 from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
@@ -40,6 +47,7 @@ class Directory:
         self._take_over = take_over or self.release
         self._claimed = False
         self._writing = False  # Whether memory knows all that has been done to the directory.
+        self._listed: set[str] = set()  # The names in the index as it is stored.
         self.scan = self.refresh()
 
     @property
@@ -59,6 +67,8 @@ class Directory:
             # What took that file's place is not in the listing, and must not be missed.
             if not self.scan.raced or self.store.list() == self.scan.items:
                 break
+        if not self._writing:
+            self._listed = set(self.scan.listed)
         catalog = self.scan.catalog
         # A scan reads no tensors, so it would forget the damage that a load has found in them.
         catalog.files = {n: found.get((n, f.fingerprint), f) for n, f in catalog.files.items()}
@@ -117,6 +127,8 @@ class Directory:
         self.store.claim(self._take_over)
         with self._changing():
             self.files.prepare_for(draft, folder=folder)
+            if name in self._listed:
+                self._announce(name)
             self.position.attempt = draft.file
             write(name)
             self.files.use(draft.catalog)
@@ -204,8 +216,18 @@ class Directory:
                 self.store.delete(name)
             # Now, since the next index will no longer show that a going back was cut off.
             if self.catalog.abandoned:
-                self._settle()
+                with self._changing(keep_policy=True):
+                    self._settle()
         self._writing = True
+
+    def _announce(self, name: str) -> None:
+        """The index knows a file by name and size, so it must hear of a new one beforehand."""
+        try:
+            index = Catalog.parse(self.store.read(INDEX), self.store.locate(INDEX))
+        except NotFoundError:
+            return  # Without an index, every file is opened.
+        if index:
+            self.store.write(INDEX, [replace(index, replacing=index.replacing | {name}).dump()])
 
     def _arrive(self, step: int | None) -> None:
         self.position.step, self.position.scores, self.position.attempt = step, {}, None
@@ -257,4 +279,5 @@ class Directory:
         if not (keep_policy and self.catalog.policy):
             self.catalog.policy = self._policy()
         self.store.write(INDEX, [self.catalog.dump()])
+        self._listed = set(self.catalog.files)
         self.position.pins, self.position.inherited = set(), {}

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -69,8 +69,11 @@ class Scan:
         self.raced = False
         index = known or self._read_index()
         self.indexed = index is not None
-        self._before = index.files if index else {}
-        self.catalog = replace(index or Catalog(), files={}, links={}, tracks=tuple(tracks))
+        index = index or Catalog()
+        self.listed = index.files
+        self.catalog = replace(
+            index, files={}, links={}, tracks=tuple(tracks), replacing=frozenset()
+        )
         self.unfinished: list[str] = []
         self._new: list[tuple[File, Header | None, dict[str, float]]] = []
         # Which best scores others' files hold depends on the tracks that they are read for.
@@ -79,7 +82,7 @@ class Scan:
             if known
             else self.catalog.policy.get("names") != described(layout, tracks)
         )
-        trusted = self._trusted(writer=known is not None)
+        trusted = self._trusted(index.replacing, writer=known is not None)
         self.catalog.files.update(trusted)
         self._look_at_all(name for name in self.items if name not in trusted)
         run, serial = self.catalog.run, self.catalog.serial
@@ -95,13 +98,11 @@ class Scan:
     @property
     def strays(self) -> list[str]:
         """Files that the index lists and that exist, but that this layout has no name for."""
-        return [
-            name for name in self._before if name in self.items and not self._layout.match(name)
-        ]
+        return [name for name in self.listed if name in self.items and not self._layout.match(name)]
 
     @property
     def vanished(self) -> bool:
-        return bool(self._before or self.catalog.links) and not self.catalog.files
+        return bool(self.listed or self.catalog.links) and not self.catalog.files
 
     def _read_index(self) -> Catalog | None:
         if INDEX not in self.items:
@@ -114,15 +115,16 @@ class Scan:
             warn(f"{self._store.locate(INDEX)} is damaged, and is rebuilt from the checkpoints.")
         return index
 
-    def _trusted(self, *, writer: bool) -> dict[str, File]:
+    def _trusted(self, replacing: Container[str], *, writer: bool) -> dict[str, File]:
         """The files that need not be opened. An unfinished change may have replaced the others."""
-        newest = max((file.step or 0 for file in self._before.values()), default=0)
+        newest = max((file.step or 0 for file in self.listed.values()), default=0)
         return {
             name: file
-            for name, file in self._before.items()
+            for name, file in self.listed.items()
             if (item := self.items.get(name))
             and (file.size, file.folder, None) == (item.size, item.folder, item.target)
             and not (self._retracked and file.run != self.catalog.run)
+            and name not in replacing
             and (
                 writer
                 or (file.role == "numbered" and file.step != newest and self._layout.match(name))
@@ -144,7 +146,7 @@ class Scan:
         try:
             if item.folder and MANIFEST not in (parts := self._store.list(name)):
                 shards = parts.keys() - {".metadata"}
-                if name in self._before or not all(map(_OUR_PART.fullmatch, shards)):
+                if name in self.listed or not all(map(_OUR_PART.fullmatch, shards)):
                     raise CorruptCheckpointError(
                         f"{self._store.locate(name)} is a folder with no {MANIFEST}: it has lost "
                         "that, or ckptreg did not write it."
@@ -160,7 +162,7 @@ class Scan:
             self.raced = True
             return
         except CorruptCheckpointError as error:
-            before = self._before.get(name)
+            before = self.listed.get(name)
             step = before.step if before and match.step is None else match.step
             self.catalog.files[name] = replace(file, step=step, damage=str(error))
             return
@@ -172,7 +174,7 @@ class Scan:
             file = replace(file, step=step)
         elif match.step is None:
             file = replace(file, damage=f"{self._store.locate(name)} does not record its step.")
-        before, foreign = self._before.get(name), not header or header.run != self.catalog.run
+        before, foreign = self.listed.get(name), not header or header.run != self.catalog.run
         if before and replace(file, run=before.run) == before:
             file = before  # It may have been adopted.
         self.catalog.files[name] = file
@@ -218,7 +220,7 @@ class Scan:
         if bests and (header is None or header.run != catalog.run):
             catalog.inherited[step] = {**catalog.inherited.get(step, {}), **bests}
         if header:
-            if self._before.get(file.name) != file:  # Else its late scores are known, and stand.
+            if self.listed.get(file.name) != file:  # Else its late scores are known, and stand.
                 catalog.scores[step] = {**catalog.scores.get(step, {}), **header.metrics}
         elif file.role == "best":  # Its best so far is its own score.
             for track in best_owners(self._layout, self._tracks):

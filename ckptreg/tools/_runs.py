@@ -17,6 +17,7 @@ from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.catalog import INDEX, Catalog
 from ckptreg._run.directory import Directory
+from ckptreg._run.scan import Scan
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, split, store_at
 from ckptreg._storage.store import Item, Store
 from ckptreg.tools._layouts import TRAINERS, Linked, Naming, recognised, recorded
@@ -74,7 +75,6 @@ class Run(Directory):
             )
         try:
             self.claim()
-            self._reasons, self._indexed = self.catalog.reasons, self.scan.indexed
             yield
         except DirectoryBusyError as error:
             raise DirectoryBusyError(
@@ -83,6 +83,12 @@ class Run(Directory):
             ) from error
         finally:
             self.release()
+
+    def refresh(self) -> Scan:
+        scan = super().refresh()
+        if not self._writing:
+            self._reasons, self._indexed = self.catalog.reasons, scan.indexed
+        return scan
 
     def _write_index(self, **_: Any) -> None:
         """Store pins and deletions. The policy and its reasons are the run's, not the visitor's."""

@@ -126,6 +126,38 @@ def test_a_going_back_that_was_cut_off_is_not_forgotten_by_the_next_index(tmp_pa
         assert Run(tmp_path, "swin").resume() == (1, 1)
 
 
+@pytest.mark.parametrize("removed_by_hand", [None, "step_3.pth", "step_6.pth"])
+def test_a_file_replaced_by_one_of_its_size_is_not_taken_for_the_old_one(removed_by_hand, tmp_path):
+    def cut_off_a_going_back(directory, padding):
+        arrived = []
+
+        def stop_once_the_file_is_in_place(name, *args):
+            if arrived:
+                faults.no_space()
+            if name == "replace" and args[1] == directory / "step_3.pth":
+                arrived.append(True)
+
+        with Run(directory) as run:
+            run.save(3, 0.5, extra={"padding": "x" * 256}), run.save(6, 0.2)
+        size = (directory / "step_3.pth").stat().st_size
+        if removed_by_hand:
+            (directory / removed_by_hand).unlink()
+        with (
+            Run(directory) as run,
+            faults.before_each_operation(stop_once_the_file_is_in_place),
+            pytest.raises(ckptreg.StorageError),
+        ):
+            run.save(3, 0.1, value=30, extra={"padding": "x" * padding})
+        return (directory / "step_3.pth").stat().st_size == size
+
+    with surroundings("default"):
+        paddings = range(0, 512, 32)  # Sizes go in steps of 64.
+        directory = next(d for n in paddings if cut_off_a_going_back(d := tmp_path / str(n), n))
+        with Run(directory) as run:
+            assert [(c.step, c.metrics) for c in run.ckpt.history] == [(3, {"score": 0.1})]
+            assert run.resume() == (3, 30)
+
+
 @pytest.mark.parametrize("background", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_sigkill_at_random_moments(policy, background, tmp_path):
