@@ -80,15 +80,27 @@ def is_norm(module: nn.Module) -> bool:
 
 def has_loading_code(module: nn.Module) -> bool:
     """Whether loading this module, apart from its children, may do more than copy tensors."""
-    kind, scripted = type(module), isinstance(module, torch.jit.ScriptModule)
+    kind = type(module)
     return bool(
         (kind._load_from_state_dict is not nn.Module._load_from_state_dict and not is_norm(module))
         or kind.set_extra_state is not nn.Module.set_extra_state
         or module._load_state_dict_pre_hooks
         or module._load_state_dict_post_hooks
         or module._state_dict_hooks
-        or (kind.load_state_dict is not nn.Module.load_state_dict and not scripted)
+        or overrides_loading(module)
     )
+
+
+def overrides_loading(module: nn.Module) -> bool:
+    """Whether it has a ``load_state_dict`` of its own, which torch calls only on a root."""
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return type(module).load_state_dict is not nn.Module.load_state_dict and not scripted
+
+
+def writes(value: Any) -> int:
+    """A count that rises when a tensor is written in place. Lazy and inference ones keep none."""
+    made = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+    return value._version if made and not value.is_inference() else 0
 
 
 def versions(state: Any) -> dict[str, Any]:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ckptreg import _torch_private
 from ckptreg._errors import MismatchError, listing, warn
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.keys import aligning_rule
-from ckptreg._policy.report import FILLED, KeyReport, LoadReport
+from ckptreg._policy.report import FILLED, Action, KeyReport, LoadReport
 from ckptreg._policy.weights import Purpose
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import is_tensor
@@ -32,6 +33,10 @@ class Fit:
             replace(origin, action="unexpected")
             for key, origin in weights.origins.items()
             if key not in target
+        ]
+        self._inner = [
+            weights.kept.get(key) or KeyReport(key, None, action, module=name)
+            for key, action in _inner_gaps(weights.values, target)
         ]
         self.ties = _ties(target)
         self._upgraded = False
@@ -53,7 +58,8 @@ class Fit:
                         self.entries[key] = KeyReport(key, source, "tied", module=self._name)
 
     def having(self, *actions: str) -> list[str]:
-        return [e.key for e in [*self.entries.values(), *self.rest] if e.action in actions]
+        entries = (*self.entries.values(), *self._inner, *self.rest)
+        return [entry.key for entry in entries if entry.action in actions]
 
     def account(self, key: str, reason: str) -> None:
         self.entries[key] = replace(self.entries[key], action="kept", reason=reason)
@@ -71,6 +77,7 @@ class Fit:
             entry if entry.key in unexpected else replace(entry, action="dropped", reason=_UPGRADED)
             for entry in self.rest
         ]
+        known |= {entry.key for entry in self._inner}
         new = (key for key in unexpected if key not in known)
         self.rest += [KeyReport(key, None, "unexpected", module=self._name) for key in new]
         self._fill_ties()
@@ -86,7 +93,7 @@ class Fit:
         filled = sum(size for key, size in sizes.items() if self.entries[key].action in FILLED)
         told = {(entry.key, entry.source) for entry in self.entries.values()}
         dropped = [e for e in self._weights.dropped if (e.key, e.source) not in told]
-        entries = (*self.entries.values(), *dropped, *self.rest)
+        entries = (*self.entries.values(), *self._inner, *dropped, *self.rest)
         return LoadReport(self._file, entries, filled, sum(sizes.values()))
 
     def judge(self, purpose: Purpose, *, strict: bool) -> None:
@@ -128,6 +135,22 @@ class Fit:
         )
         how_many = f"All {count}" if count == len(self._weights.values) else f"{count} more"
         return f"{how_many} would match with: {json.dumps(plugin, ensure_ascii=False)}"
+
+
+def _inner_gaps(
+    stored: Mapping[Any, Any], target: Mapping[Any, Any], at: str = ""
+) -> Iterator[tuple[str, Action]]:
+    """The keys that only one side has, where a module nests its children's state dicts."""
+    for name, ours in target.items():
+        theirs, path = stored.get(name), f"{at}{name}"
+        if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+            if path.endswith("_extra_state"):
+                continue
+            # Only a module's state dict has versions. Any other dict's keys may come and go.
+            if _torch_private.versions(ours):
+                yield from ((f"{path}.{key}", "missing") for key in ours if key not in theirs)
+                yield from ((f"{path}.{key}", "unexpected") for key in theirs if key not in ours)
+            yield from _inner_gaps(theirs, ours, f"{path}.")
 
 
 def _misfit(source: Any, target: Any) -> str | None:

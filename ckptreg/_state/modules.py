@@ -99,14 +99,14 @@ class ModuleLoad:
         backup = Backup(self._module)
         undo.callback(backup.restore)
         try:
-            result = self._load_what_it_takes(backup)
+            result, unwritten = self._load_what_it_takes(backup)
         except Exception as error:
             if self.fit.having("mismatched"):
                 self.fit.judge(self._purpose, strict=self._strict)
             raise MismatchError(f"{self._name!r} refused {self._file}: {error}") from error
-        if result is not None:
+        if isinstance(result, tuple | list) and len(result) == 2:
             missing, unexpected = ({*map(self._module.bare_key, keys)} for keys in result)
-            self.fit.revise(missing, unexpected)
+            self.fit.revise(missing | unwritten, unexpected)
         if not certain or self.fit.having("missing", "unexpected"):
             self.fit.judge(self._purpose, strict=self._strict)
 
@@ -114,17 +114,33 @@ class ModuleLoad:
         if not self._has_code:
             self._load()
 
-    def _load_what_it_takes(self, backup: Backup) -> Any:
+    def _load_what_it_takes(self, backup: Backup) -> tuple[Any, set[str]]:
         """The module's code may resize what does not fit. Failing that, non-strict goes without."""
         mismatched = self.fit.having("mismatched")
         try:
-            return self._load()
+            return self._load_watching()
         except RuntimeError:
             if self._strict or not mismatched:
                 raise
         backup.restore()
         self._state = {key: value for key, value in self._state.items() if key not in mismatched}
-        return self._load()
+        return self._load_watching()
+
+    def _load_watching(self) -> tuple[Any, set[str]]:
+        """The load's result, and the keys that are still missing whatever that says.
+
+        Under an overridden ``load_state_dict`` the result may omit a key, or call it by a child's
+        name for it. There, only a write shows that a key which the file lacks was filled.
+        """
+        parts, writes = self._module.parts, _torch_private.writes
+        own = {path for path, part in parts.items() if _torch_private.overrides_loading(part)}
+        before = {
+            key: writes(self._target[key])
+            for key in self.fit.having("missing", "mismatched")
+            if key in self._target and key not in self._state and own.intersection(_prefixes(key))
+        }
+        result = self._load()
+        return result, {key for key, count in before.items() if writes(self._target[key]) == count}
 
     def _load(self) -> Any:
         # A module of which the file has nothing must not take that for an old version of itself.

@@ -121,6 +121,69 @@ def test_objects_with_loading_methods_of_their_own_shape(tmp_path):
     assert_same(snapshot(state), snapshot(source))
 
 
+class Nesting(nn.Sequential):
+    def state_dict(self):
+        return {"0": self[0].state_dict(), "seen": getattr(self, "seen", {})}
+
+    def load_state_dict(self, state, strict=True):
+        self[0].load_state_dict(state["0"], strict)
+        self.seen = state["seen"]
+
+
+class Delegating(nn.Sequential):
+    def load_state_dict(self, state, strict=True):
+        return self[0].load_state_dict({key[2:]: value for key, value in state.items()}, strict)
+
+
+class Chaining(nn.Sequential):
+    def load_state_dict(self, state, strict=True):
+        super().load_state_dict(state, strict)
+        return self
+
+
+@pytest.mark.parametrize("kind", [Nesting, Delegating, Chaining])
+def test_an_overridden_load_state_dict_hides_no_key(tmp_path, kind):
+    source, state = ({"model": kind(nn.Linear(1, 1, bias=False))} for _ in range(2))
+    source["model"].seen = {"cats": torch.ones(1)}
+    save(tmp_path / "less", source)
+    resume(tmp_path / "less", state)
+    assert_same(snapshot(state), snapshot(source))
+
+    save(tmp_path / "more", more := {"model": kind(nn.Linear(1, 1))})
+    before = more["model"][0].weight.clone()
+    with pytest.raises(ckptreg.MismatchError, match="missing: '0.bias'"):
+        resume(tmp_path / "less", more)
+    assert torch.equal(more["model"][0].weight, before)
+    assert resume(tmp_path / "less", more, strict=False).report.missing == ["0.bias"]
+    with pytest.raises(ckptreg.MismatchError, match="unexpected: '(0.)?bias'"):
+        resume(tmp_path / "more", state)
+
+
+def test_a_childs_load_state_dict_never_runs_so_it_fills_nothing(tmp_path):
+    class Counting(nn.Linear):
+        def state_dict(self, *, destination, prefix, keep_vars):
+            destination[f"{prefix}count"] = torch.ones(1)
+            return super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+
+        def load_state_dict(self, state, strict=True):
+            self.count = state.pop("count")
+            super().load_state_dict(state, strict)
+
+    save(tmp_path, {"model": nn.Sequential(nn.Linear(1, 1))})
+    with pytest.raises(ckptreg.MismatchError, match="missing: '0.count'"):
+        resume(tmp_path, {"model": nn.Sequential(Counting(1, 1))})
+
+
+def test_an_overridden_load_state_dict_may_upgrade_keys():
+    class Upgrading(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict({"weight": state["w"], "bias": state["bias"]}, strict)
+
+    source = {"w": torch.ones(1, 1), "bias": torch.ones(1)}
+    report = ckptreg.load_weights(Upgrading(1, 1), source, purpose="eval")
+    assert report["weight"].action == "upgraded"
+
+
 def test_buffers_that_are_hard_to_write(tmp_path):
     source, model = network(), network()
     with torch.inference_mode():

@@ -40,6 +40,9 @@ def test_module_internals():
     assert not any(map(private.has_loading_code, [shared, nn.BatchNorm2d(1), nn.LSTM(1, 1)]))
     assert private.has_loading_code(nn.utils.spectral_norm(nn.Linear(1, 1)))
     assert private.has_loading_code(nn.InstanceNorm1d(1))
+    before = private.writes(weight := shared.state_dict()["weight"])
+    shared.load_state_dict(nn.Linear(1, 1).state_dict())
+    assert private.writes(weight) > before
 
 
 def distributed_internals(rank):
