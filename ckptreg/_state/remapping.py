@@ -30,7 +30,8 @@ class Remapped:
     """The result of ``remap_keys`` for one module.
 
     ``values`` holds tensors that are still stored, unless a plugin replaced them. ``origins``,
-    ``kept`` and ``dropped`` are the plugins' log.
+    ``kept`` and ``dropped`` are the plugins' log. ``written`` has the file's spelling of each key
+    that the plugins were given.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Remapped:
     ) -> None:
         self._reader = reviver.reader
         others = [key for key in stored if not key.startswith("module.")]
-        if target and others in (["n_averaged"], ["steps"]) and others[0] not in target:
+        if len(stored) > 1 and others in (["n_averaged"], ["steps"]) and others[0] not in target:
             # torch's or mmengine's averaged model: but for its count, a wrapper like any other.
             rest = {key: value for key, value in stored.items() if key not in others}
             stored = _torch_private.with_versions(rest, _torch_private.versions(stored))
@@ -71,8 +72,8 @@ class Remapped:
         self.origins: dict[str, KeyReport] = weights._origins
         self.kept: dict[str, KeyReport] = weights._kept
         self.dropped: list[KeyReport] = weights._dropped
-        written = {new: old for old, new in bare.items()}
-        moves = {key: written[o.source] for key, o in self.origins.items() if o.source is not None}
+        self.written = {new: old for old, new in bare.items()}
+        moves = {k: self.written[o.source] for k, o in self.origins.items() if o.source is not None}
         self.versions = moved_versions(_torch_private.versions(stored), moves)
 
     def load(self, keys: Iterable[str], target: Mapping[str, Any]) -> dict[str, Any]:

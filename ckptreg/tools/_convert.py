@@ -104,8 +104,11 @@ def convert(
             weights = _torch_private.with_versions(weights, remapped.versions)
             if weights_only:
                 data = weights
-            elif edited or cast:
-                data = Swap(stored, weights, left_out, same_keys=not edited).within(data)
+            elif edited:
+                data = Swap(stored, weights, left_out, same_keys=False).within(data)
+            elif cast:  # An averaged model's count stays with its prefix.
+                weights = {**stored, **{remapped.written[k]: v for k, v in weights.items()}}
+                data = Swap(stored, weights, left_out, same_keys=True).within(data)
         inert = inert_classes(data)
         out.write(TensorReader(file.name).load(data), dry_run=dry_run)
     if left_out and not dry_run:

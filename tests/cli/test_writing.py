@@ -86,6 +86,24 @@ def test_other_copies_of_changed_weights_go_and_other_modules_stay(cli):
     assert_same(load("b.pth"), {"state": {"model": renamed, "critic": critic}, "epoch": 3})
 
 
+@pytest.mark.parametrize("count", ["steps", "n_averaged"])
+def test_an_averaged_model_is_a_wrapper_like_any_other(cli, count):
+    weights = network().state_dict()
+    ema = {count: torch.tensor(7), **{f"module.{key}": value for key, value in weights.items()}}
+    for name in ("a.pth", "b.pth"):
+        torch.save({"state_dict": weights, "ema_state_dict": ema}, name)
+    key = ["--key", "ema_state_dict"]
+    cli("diff", "a.pth", "a.pth", *key, "--key-b", "state_dict")
+    cli("convert", "a.pth", "bare.pth", *key, "--weights-only")
+    cli("average", "a.pth", "b.pth", "-o", "mean.pth", *key)
+    read = ckptreg.read_weights("a.pth", key="ema_state_dict")[0]
+    for found in (load("bare.pth"), load("mean.pth"), read):
+        assert_same(dict(found), dict(weights))
+    cli("convert", "a.pth", "half.pth", *key, "--dtype", "float16")
+    half = {k: value.half() if value.is_floating_point() else value for k, value in ema.items()}
+    assert_same(dict(load("half.pth")["ema_state_dict"]), half)
+
+
 def test_spconv1_gives_what_softgroups_own_script_gave(cli):
     name = WARM / "softgroup_spconv_convert"
     cli("convert", f"{name}.source.pth", "b.pth", "-p", "spconv1")
