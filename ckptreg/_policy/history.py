@@ -6,6 +6,8 @@ import bisect
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, NoReturn, overload
 
@@ -13,6 +15,8 @@ from ckptreg._errors import ConfigError
 
 Mode = Literal["max", "min"]
 Scores = Mapping[int, Mapping[str, float]]
+
+_STEP = attrgetter("step")
 
 
 class _FrozenMetrics(dict[str, float]):
@@ -57,12 +61,15 @@ class History(Sequence[Checkpoint]):
         scores: Scores | None = None,
         inherited: Scores | None = None,
     ) -> None:
-        self._checkpoints = tuple(sorted(checkpoints, key=lambda c: c.step))
-        self._steps = [c.step for c in self._checkpoints]
-        self._scores = {**(scores or {}), **{c.step: c.metrics for c in self._checkpoints}}
+        self._checkpoints = tuple(sorted(checkpoints, key=_STEP))
+        self._given = dict(scores or {})
         self._inherited = dict(inherited or {})
         self._rankings: dict[tuple[str, Mode], tuple[Checkpoint, ...]] = {}
         self._last_scored: dict[str, Checkpoint | None] = {}
+
+    @cached_property
+    def _scores(self) -> Scores:
+        return {**self._given, **{c.step: c.metrics for c in self._checkpoints}}
 
     @overload
     def __getitem__(self, index: int) -> Checkpoint: ...
@@ -78,7 +85,7 @@ class History(Sequence[Checkpoint]):
         return len(self._checkpoints)
 
     def __repr__(self) -> str:
-        return f"History(steps={self._steps})"
+        return f"History(steps={[c.step for c in self]})"
 
     def at(self, step: int) -> Checkpoint | None:
         """The checkpoint of this step, if it exists."""
@@ -87,7 +94,7 @@ class History(Sequence[Checkpoint]):
 
     def before(self, step: int) -> Checkpoint | None:
         """The newest checkpoint below this step."""
-        position = bisect.bisect_left(self._steps, step)
+        position = bisect.bisect_left(self._checkpoints, step, key=_STEP)
         return self._checkpoints[position - 1] if position else None
 
     def ranked(self, metric: str, mode: Mode = "max") -> Sequence[Checkpoint]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -138,12 +138,14 @@ class Plugins:
             weights._editor = impl.plugin_name
             _call(impl, "remap_keys", arguments)
 
-    def votes(self, checkpoint: Checkpoint, history: History) -> Iterator[tuple[str, bool]]:
+    def votes(self, checkpoint: Checkpoint, history: History) -> list[tuple[str, bool]]:
         """Each plugin that has an opinion, with that opinion."""
+        votes = []
         for impl in self._calls["should_keep"]:
             vote = _call(impl, "should_keep", {"checkpoint": checkpoint, "history": history})
             if vote is not None:
-                yield impl.plugin_name, vote
+                votes.append((impl.plugin_name, vote))
+        return votes
 
 
 class _Hooks(SimpleNamespace):

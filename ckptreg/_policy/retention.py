@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.registry import Plugins
 
-_UNOPPOSED = "no plugin objects"
+_UNOPPOSED = ("no plugin objects",)
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,17 @@ class Verdict:
     @property
     def needed(self) -> bool:
         """Whether it stays for a reason, and not just because nobody voted."""
-        return self.keep and self.reasons != (_UNOPPOSED,)
+        return self.keep and self.reasons != _UNOPPOSED
 
 
 def verdict(
     plugins: Plugins, checkpoint: Checkpoint, history: History, protection: Sequence[str] = ()
 ) -> Verdict:
     """A checkpoint goes only with at least one vote against, none for, and no protection."""
-    votes = list(plugins.votes(checkpoint, history))
-    reasons = (*(name for name, vote in votes if vote), *protection)
+    votes = plugins.votes(checkpoint, history)
+    reasons = (*[name for name, vote in votes if vote], *protection)
     if reasons or not votes:
-        return Verdict(checkpoint, True, reasons or (_UNOPPOSED,))
+        return Verdict(checkpoint, True, reasons or _UNOPPOSED)
     return Verdict(checkpoint, False, tuple(name for name, _ in votes))
 
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import uuid
-from bisect import insort
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from ckptreg._policy.history import Checkpoint, History, Track
+from ckptreg._policy.history import Track
 from ckptreg._policy.layout import Role
 from ckptreg._run.header import FORMAT, check_format, scores_of
 
@@ -51,29 +49,30 @@ class Catalog:
     inherited: dict[int, dict[str, float]] = field(default_factory=dict)
     pins: set[int] = field(default_factory=set)
     policy: dict[str, Any] = field(default_factory=dict)
-    reasons: dict[int, list[str]] = field(default_factory=dict)
+    reasons: dict[int, Sequence[str]] = field(default_factory=dict)
     replacing: frozenset[str] = frozenset()  # Names whose rows a save under way may outdate.
     # Found by looking, and never stored: the links, and files on their way to being set aside.
     links: dict[str, str] = field(default_factory=dict)
     abandoned: dict[str, File] = field(default_factory=dict)
     tracks: tuple[Track, ...] | None = None  # Those for which others' files have been read.
 
-    def by_step(self) -> dict[int, list[File]]:
-        """Each step's sound files, oldest step first. A step's first file speaks for it."""
-        steps: dict[int, list[File]] = {}
+    def firsts(self) -> dict[int, File]:
+        """The sound file that speaks for each step, oldest step first."""
+        steps: dict[int, File] = {}
         for file in self.files.values():
-            if file.step in steps and not file.damage:
-                insort(steps[file.step], file, key=lambda other: _PREFERENCE[other.role])
-            elif file.step is not None and not file.damage:
-                steps[file.step] = [file]
+            if file.step is not None and not file.damage:
+                first = steps.setdefault(file.step, file)
+                if first is not file and _PREFERENCE[file.role] < _PREFERENCE[first.role]:
+                    steps[file.step] = file
         return {step: steps[step] for step in sorted(steps)}
 
-    def history(self, locate: Callable[[str], Path | str]) -> History:
-        checkpoints = (
-            Checkpoint(step, self.scores.get(step, {}), file.time, locate(file.name))
-            for step, (file, *_) in self.by_step().items()
-        )
-        return History(checkpoints, self.scores, self.inherited)
+    def by_step(self) -> dict[int, list[File]]:
+        """The same, each followed by its step's other sound files."""
+        steps: dict[int, list[File]] = {step: [] for step in self.firsts()}
+        for file in sorted(self.files.values(), key=lambda file: _PREFERENCE[file.role]):
+            if file.step is not None and not file.damage:
+                steps[file.step].append(file)
+        return steps
 
     def copy(self) -> Catalog:
         changing = ("files", "scores", "inherited", "pins", "links", "abandoned")
@@ -98,7 +97,7 @@ class Catalog:
                     for f in self.files.values()
                     if not f.damage
                 ],
-                "scores": self.scores,
+                "scores": {step: held for step, held in self.scores.items() if held},
                 "inherited": self.inherited,
                 "reasons": self.reasons,
                 "replacing": sorted(self.replacing),

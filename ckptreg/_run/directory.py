@@ -60,7 +60,7 @@ class Directory:
 
     def refresh(self) -> Scan:
         """Look at the directory again."""
-        found = {(f.name, f.fingerprint): f for f in self.catalog.files.values() if f.damage}
+        damaged = [file for file in self.catalog.files.values() if file.damage]
         for _ in range(_RACES):
             known = self.catalog if self._writing else None
             self.scan = Scan(self.store, self.layout, self.tracks, known)
@@ -71,7 +71,9 @@ class Directory:
             self._listed = set(self.scan.listed)
         catalog = self.scan.catalog
         # A scan reads no tensors, so it would forget the damage that a load has found in them.
-        catalog.files = {n: found.get((n, f.fingerprint), f) for n, f in catalog.files.items()}
+        for file in damaged:
+            if (now := catalog.files.get(file.name)) and now.fingerprint == file.fingerprint:
+                catalog.files[file.name] = file
         self._apply_position(catalog)
         return self.scan
 
@@ -104,7 +106,7 @@ class Directory:
             only_if_best=only_if_best,
             layout=self.layout,
             tracks=self.tracks,
-            locate=self.files.locate,
+            history_of=self.files.history_of,
         )
         draft.header.home = home_of(self.store)
         return draft

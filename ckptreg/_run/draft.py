@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout
@@ -54,7 +53,7 @@ def draft_save(
     only_if_best: bool,
     layout: Layout,
     tracks: Sequence[Track],
-    locate: Callable[[str], Path | str],
+    history_of: Callable[[Catalog], History],
 ) -> Draft:
     catalog = known.copy()
     follows = step - 1 if position.step is None else min(position.step, step - 1)
@@ -75,7 +74,7 @@ def draft_save(
     save_id, now = uuid.uuid4().hex, time.time()
     file = File(layout.name(step), "numbered", step, 0, False, save_id, catalog.run, now)
     catalog.files[file.name] = file
-    history = catalog.history(locate)
+    history = history_of(catalog)
     won = [t for t in tracks if t.keep and (best := t.winner(history)) and best.step == step]
     named = [track for track in best_owners(layout, tracks) if track in won]
     # A best file that stands alone is whole, so where bests omit entries only the first ones may.
@@ -86,7 +85,7 @@ def draft_save(
         del catalog.files[file.name]
         name = str(layout.best_name(named[0].metric, step))
         file = catalog.files[name] = File(name, "best", step, 0, False, save_id, catalog.run, now)
-        history = catalog.history(locate)
+        history = history_of(catalog)
 
     header = Header(catalog.run, save_id, step, now, dict(catalog.scores[step]), catalog.serial)
     header.follows, header.pins = follows, sorted(catalog.pins)

@@ -7,11 +7,10 @@ import uuid
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 from ckptreg._errors import logger, warn
-from ckptreg._policy.history import History
+from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.layout import Layout, Role
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.retention import verdict
@@ -26,8 +25,7 @@ class Files:
     def __init__(self, store: Store, layout: Layout, plugins: Plugins, adopt: bool) -> None:
         self.store, self.layout, self.plugins, self.adopt = store, layout, plugins, adopt
         self.tracks = plugins.tracks()
-        # Each save lists every checkpoint's path, and making those is most of what a listing costs.
-        self.locate = lru_cache(2**15)(store.locate)
+        self._described: dict[int, tuple[File, Checkpoint]] = {}
         self.aside: str | None = None
         self.use(Catalog())
 
@@ -38,8 +36,20 @@ class Files:
     @property
     def history(self) -> History:
         if self._history is None:
-            self._history = self.catalog.history(self.locate)
+            self._history = self.history_of(self.catalog)
         return self._history
+
+    def history_of(self, catalog: Catalog) -> History:
+        """Every save asks for this, so checkpoints that have not changed are not made anew."""
+        described, checkpoints = {}, []
+        for step, file in catalog.firsts().items():
+            known, scores = self._described.get(step), catalog.scores.get(step, {})
+            if not known or known[0] is not file or known[1].metrics != scores:
+                known = file, Checkpoint(step, scores, file.time, self.store.locate(file.name))
+            described[step] = known
+            checkpoints.append(known[1])
+        self._described = described
+        return History(checkpoints, catalog.scores, catalog.inherited)
 
     def winners(self) -> list[int | None]:
         """The best step of each track that keeps its best."""
@@ -98,7 +108,7 @@ class Files:
             both = after.copy()  # The old file is judged beside the new one.
             both.files[""] = old
             same_step = old.step == draft.file.step and not old.damage
-            if not same_step and (spare := self.make_room(name, both.history(self.locate))):
+            if not same_step and (spare := self.make_room(name, self.history_of(both))):
                 after.files[spare.name] = spare
 
     def make_room(self, name: str, history: History | None = None) -> File | None:

@@ -16,7 +16,7 @@ _SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
 def newest_sound(directory: Directory) -> File | None:
     """The newest file not known to be damaged. None only if the run has never had any."""
     scan, where = directory.refresh(), directory.store.locate()
-    files = [found[0] for found in reversed(directory.catalog.by_step().values())]
+    files = list(reversed(directory.catalog.firsts().values()))
     # A best file that leaves out the optimizer is the last resort, however new it is.
     files.sort(key=lambda file: file.role == "best" and bool(directory.layout.best_omits))
     if files:
@@ -63,7 +63,7 @@ def named(directory: Directory, source: str, *, is_best: bool) -> File | None:
 
 def _best(directory: Directory) -> File:
     catalog, layout = directory.catalog, directory.layout
-    steps = catalog.by_step()
+    steps = catalog.firsts()
     tracks = best_owners(layout, directory.tracks) or directory.tracks
     for name in [*catalog.links, *catalog.files]:
         file = catalog.files.get(catalog.links.get(name, name))
@@ -71,9 +71,9 @@ def _best(directory: Directory) -> File:
             if file.damage and (file.step is None or file.step not in steps):
                 raise CorruptCheckpointError(file.damage)
             if not (tracks and directory.history.best(tracks[0].metric, tracks[0].mode)):
-                return steps[file.step or 0][0]
+                return steps[file.step or 0]
     if tracks and (best := directory.history.best(tracks[0].metric, tracks[0].mode)):
-        return steps[best.step][0]
+        return steps[best.step]
     raise NotFoundError(
         f"{directory.store.locate()} has no best checkpoint. That takes a plugin such as "
         "keep_best, and a save with its metric."

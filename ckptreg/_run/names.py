@@ -29,7 +29,7 @@ class _Wish(NamedTuple):
 
 def newest(files: Files) -> File | None:
     """The newest checkpoint that was saved for its own sake, and not only as a best."""
-    firsts = (found[0] for found in reversed(files.catalog.by_step().values()))
+    firsts = reversed(files.catalog.firsts().values())
     return next((file for file in firsts if file.role != "best"), None)
 
 
@@ -52,11 +52,11 @@ def update(files: Files) -> None:
 
 
 def _wishes(files: Files) -> Iterator[_Wish]:
-    layout, steps = files.layout, files.catalog.by_step()
+    layout = files.layout
     for track in best_owners(layout, files.tracks):
         if best := track.winner(files.history):
             name = str(layout.best_name(track.metric, best.step))
-            yield _Wish(name, "best", layout.best_kind, steps[best.step][0])
+            yield _Wish(name, "best", layout.best_kind, files.catalog.firsts()[best.step])
     if layout.latest and (file := newest(files)):
         yield _Wish(layout.latest, "latest", layout.latest_kind, file)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Set
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
 from ckptreg._policy.retention import Verdict, verdicts
@@ -15,43 +16,49 @@ from ckptreg._storage.sources import open_in
 
 def judge(files: Files) -> list[Verdict]:
     """A verdict on each checkpoint. One that is not kept loses its numbered file."""
-    catalog, layout = files.catalog, files.layout
-    own_files = {"latest": layout.latest_kind == "file", "best": layout.best_kind == "file"}
-    last, winners = newest(files), files.winners()
-    linked = {target: name for name, target in catalog.links.items()}
+    catalog, layout, firsts = files.catalog, files.layout, files.catalog.firsts()
+    kinds = {"latest": layout.latest_kind, "best": layout.best_kind}
+    # A numbered file may go if the latest or best name is a full copy, and meant to be one.
+    spared = {
+        (file.step, file.role)
+        for file in catalog.files.values()
+        if kinds.get(file.role) == "file" and not file.damage and file.step is not None
+        if firsts[file.step].role == "numbered"
+    }
+    last = newest(files)
+    linked = {
+        target
+        for name, target in catalog.links.items()
+        if (match := layout.match(name)) and match.role == "best"
+    }
+    protected: dict[str, Set[int | None]] = {
+        "newest": {last.step} if last and (last.step, "latest") not in spared else set(),
+        "best": {step for step in files.winners() if (step, "best") not in spared}
+        | {step for step, file in firsts.items() if file.role == "best" or file.name in linked},
+        "pinned": catalog.pins,
+        "not written by this run": {step for step, file in firsts.items() if not files.owns(file)},
+    }
     protections = defaultdict(list)
-    for step, found in catalog.by_step().items():
-        roles = {file.role for file in found}
-        # A numbered file may go if the latest or best name is a full copy, and meant to be one.
-        spared = {role for role in roles if own_files.get(role) and "numbered" in roles}
-        target = layout.match(linked[found[0].name]) if found[0].name in linked else None
-        reasons = {
-            "newest": last and step == last.step and "latest" not in spared,
-            "best": (step in winners and "best" not in spared)
-            or (target and target.role == "best")
-            or roles == {"best"},
-            "pinned": step in catalog.pins,
-            "not written by this run": not files.owns(found[0]),
-        }
-        protections[step] = [reason for reason, holds in reasons.items() if holds]
+    for reason, steps in protected.items():
+        for step in firsts.keys() & steps:
+            protections[step].append(reason)
     return verdicts(files.plugins, files.history, protections)
 
 
 def doomed(files: Files, judged: list[Verdict]) -> list[tuple[File, Verdict]]:
-    """The files that these verdicts delete."""
-    steps = files.catalog.by_step()
-    return [
-        (file, verdict)
-        for verdict in judged
-        if not verdict.keep
-        for file in steps[verdict.checkpoint.step]
-        if file.role == "numbered" and files.owns(file)
+    """The files that these verdicts delete, oldest first."""
+    unkept = {verdict.checkpoint.step: verdict for verdict in judged if not verdict.keep}
+    found = [
+        (file, unkept[file.step])
+        for file in files.catalog.files.values()
+        if file.step in unkept and file.role == "numbered" and not file.damage and files.owns(file)
     ]
+    return sorted(found, key=lambda pair: pair[1].checkpoint.step)
 
 
 def prune(files: Files) -> None:
-    judged = judge(files)
-    files.catalog.reasons = {v.checkpoint.step: list(v.reasons) for v in judged if v.keep}
+    judged = judge(files) if files.plugins.implements("should_keep") else []
+    files.catalog.reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}
     for file, verdict in doomed(files, judged):
         if _is_still(files, file):
             files.delete(file.name, f"not kept by {' or '.join(verdict.reasons)}")

@@ -9,7 +9,7 @@ from typing import Any
 from ckptreg._errors import ConfigError, logger
 from ckptreg._formats.encoding import Encoded
 from ckptreg._formats.sharded import MANIFEST
-from ckptreg._policy.history import Checkpoint
+from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.scores import as_metrics, mistyped_metric, warn_if_unranked
 from ckptreg._run.directory import Directory
 from ckptreg._run.draft import Draft
@@ -89,7 +89,8 @@ class Save:
         signal = next((call[1] for call in calls if call and call[1]), None)
         directory, step = self._directory, steps[0]
         directory.claim()
-        problem = mistyped_metric(directory.tracks, self._metrics, directory.history, step)
+        earlier = History(scores=directory.catalog.scores)
+        problem = mistyped_metric(directory.tracks, self._metrics, earlier, step)
         # If the job is about to end, by a signal or by that error, this step must not be lost.
         optional = only_if_best and bool(directory.tracks) and not (signal or problem)
         return directory.draft(step, self._metrics, only_if_best=optional), signal, problem

@@ -9,6 +9,7 @@ import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ _UNSUPPORTED = (
     errno.EOPNOTSUPP,
 )
 _RACES = 100
+_shared_item = lru_cache(1024)(Item)  # A long run has thousands of files of a few sizes.
 _WAY_OUT = {
     errno.ENOSPC: "Earlier checkpoints are intact; free some space and save again.",
     errno.EDQUOT: "Earlier checkpoints are intact; free some space and save again.",
@@ -170,7 +172,7 @@ def _item(entry: os.DirEntry[str]) -> Item | None:
     except FileNotFoundError:
         return None
     folder = stat.S_ISDIR(status.st_mode)
-    return Item(0 if folder else status.st_size, folder, target)
+    return _shared_item(0 if folder else status.st_size, folder, target)
 
 
 def _rename(path: Path, new: Path) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -106,7 +105,7 @@ class _PaperFiles(Files):
             only_if_best=False,
             layout=self.layout,
             tracks=self.tracks,
-            locate=self.store.locate,
+            history_of=self.history_of,
         )
         self.use(draft.catalog)
         self.add(replace(draft.file, id=None, time=time))  # With no id, it is copied unread.
@@ -130,7 +129,7 @@ class _NoStore(Store):
     """Agrees to everything and keeps nothing. The catalog alone knows what there is."""
 
     def locate(self, name: str = "") -> Path:
-        return _path(name)
+        return Path("simulated", name)
 
     def list(self, folder: str = "") -> dict[str, Item]:
         return {}
@@ -156,8 +155,3 @@ class _NoStore(Store):
 
     def is_free(self) -> bool:
         return True
-
-
-@lru_cache(maxsize=4096)  # Every save asks again for every file's.
-def _path(name: str) -> Path:
-    return Path("simulated", name)
