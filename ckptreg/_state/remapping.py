@@ -8,6 +8,8 @@ from typing import Any
 
 from ckptreg import _torch_private
 from ckptreg._errors import MismatchError, listing
+from ckptreg._formats.contents import reading
+from ckptreg._formats.limits import MAX_DEPTH, LimitError
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._formats.tensors import TensorReader
 from ckptreg._policy.keys import moved_versions, unwrapped
@@ -44,6 +46,9 @@ class Remapped:
         name: str = "model",
     ) -> None:
         self._reader = reviver.reader
+        with reading(reviver.name):  # Much of what follows lists all the modules above each key.
+            if any(key.count(".") > MAX_DEPTH and key not in target for key in stored):
+                raise LimitError(f"one of its weights' keys has more than {MAX_DEPTH} dots")
         others = [key for key in stored if not key.startswith("module.")]
         if len(stored) > 1 and others in (["n_averaged"], ["steps"]) and others[0] not in target:
             # torch's or mmengine's averaged model: but for its count, a wrapper like any other.

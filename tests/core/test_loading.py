@@ -247,3 +247,12 @@ def test_text_from_a_file_stays_text():
     ):
         assert "\x1b" not in text
         assert r"\x1b[2J\n" in text
+
+
+@pytest.mark.parametrize("leaf", ["weight", "module.weight"])
+def test_a_key_is_no_deeper_than_the_readers_limit(leaf):
+    model = nn.Linear(1, 1)
+    report = ckptreg.load_weights(model, {**model.state_dict(), "a." * 199 + leaf: torch.ones(1)})
+    assert len(report.unexpected) == 1
+    with pytest.raises(ckptreg.CorruptCheckpointError, match="more than 200 dots"):
+        ckptreg.load_weights(model, {**model.state_dict(), "a." * 2000 + leaf: torch.ones(1)})
