@@ -37,6 +37,12 @@ class Budget:
         self.values = min(2_000_000 + file_size, 200_000_000)
         self.bytes = max_inflated(file_size)
 
+    def grow(self, size: int) -> None:
+        """Allow for one more part of the same checkpoint."""
+        more, base = Budget(size), Budget(0)
+        for name in self.__slots__:
+            setattr(self, name, getattr(self, name) + getattr(more, name) - getattr(base, name))
+
     def spend(self, values: int = 0, size: int = 0) -> None:
         self.values -= values
         self.bytes -= size

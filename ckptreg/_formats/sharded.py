@@ -16,14 +16,14 @@ from ckptreg._errors import NotFoundError
 from ckptreg._formats import torch_zip
 from ckptreg._formats.blob import Blob, Window
 from ckptreg._formats.contents import Contents, reading
-from ckptreg._formats.limits import MalformedError, max_inflated
+from ckptreg._formats.limits import Budget, MalformedError, max_inflated
 from ckptreg._formats.stored import StoredTensor, map_leaves
 
 MANIFEST = "manifest.pth"
 TABLE = "__shards__"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Shard:
     """A block of a tensor, stored as a little ``.pth`` inside one rank's part."""
 
@@ -33,9 +33,13 @@ class Shard:
     part: Callable[[], Blob]
     offset: int
     size: int
+    budget: Budget | None  # That of all the checkpoint's shards, until this one has paid.
 
     def open(self) -> StoredTensor:
-        tensor = torch_zip.parse(Window(self.part(), self.offset, self.size)).data
+        contents = torch_zip.parse(Window(self.part(), self.offset, self.size), self.budget)
+        if self.budget:
+            self.budget.spend(size=max(self.size, sum(r.size for r in contents.records)))
+        tensor, self.budget = contents.data, None
         if (tensor.kind, tensor.dtype, tensor.shape) != ("dense", self.dtype, self.shape):
             raise MalformedError("one of its shards is not the one that its manifest lists")
         result: StoredTensor = tensor
@@ -49,6 +53,7 @@ def table(dtype: str, shape: tuple[int, ...], shards: list[tuple[Any, ...]]) -> 
 
 def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) -> Contents:
     """The whole checkpoint that a manifest describes. Its parts are opened as they are needed."""
+    budget = Budget(manifest.blob.size)
 
     def part(file: str) -> Blob:
         if file not in manifest.others:
@@ -58,6 +63,7 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
                 manifest.others[file] = open_part(file)
             except NotFoundError as error:
                 raise MalformedError(f"its part {file} is missing") from error
+            budget.grow(manifest.others[file].size)
         return manifest.others[file]
 
     def tensor(entry: Any) -> Any:
@@ -65,8 +71,8 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
             return entry
         whole = StoredTensor(entry["dtype"], tuple(entry["shape"]), kind="sharded")
         whole.parts = tuple(
-            Shard(tuple(start), tuple(shape), whole.dtype, partial(part, file), offset, size)
-            for start, shape, file, offset, size in entry[TABLE]
+            Shard(tuple(start), tuple(shape), whole.dtype, partial(part, file), at, size, budget)
+            for start, shape, file, at, size in entry[TABLE]
         )
         if sum(math.prod(shard.shape) for shard in whole.parts) != whole.numel:
             raise MalformedError("the shards of one of its tensors do not add up to it")

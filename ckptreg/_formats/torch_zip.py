@@ -117,8 +117,8 @@ class _Entry(Record):
 
 
 class _Archive:
-    def __init__(self, blob: Blob) -> None:
-        self.blob, self.budget = blob, Budget(blob.size)
+    def __init__(self, blob: Blob, budget: Budget) -> None:
+        self.blob, self.budget = blob, budget
         infos, start, comment = _directory(blob)
         # zipfile does not mind if the comment is cut off, but its length is still there.
         self.commented = bool(comment) or blob.read(blob.size - 2, 2) == b"\x10\0"
@@ -163,8 +163,8 @@ class _Archive:
         return classes
 
 
-def parse(blob: Blob) -> Contents:
-    archive = _Archive(blob)
+def parse(blob: Blob, outer: Budget | None = None) -> Contents:
+    archive = _Archive(blob, outer or Budget(blob.size))
     root, _ = pickles.parse(archive.entries["data.pkl"].read(), archive.budget)
     scripted = "constants.pkl" in archive.entries
     classes = archive.scripted_classes() if scripted else None

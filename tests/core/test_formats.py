@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 import ckptreg
+from ckptreg._formats import sharded
 from support.runs import assert_same, network, python, snapshot
 
 
@@ -345,6 +346,39 @@ def test_nothing_that_was_read_depends_on_the_file(tmp_path):
     loaded = ckptreg.read(tmp_path / "x.pth")
     (tmp_path / "x.pth").write_bytes(b"")
     assert loaded["x"].sum() == 2**20
+
+
+def sharded_folder(folder, count, *, spare=0, repeat=False):
+    """A tensor of ones, in shards that are compressed and have `spare` bytes after their pickle."""
+    plain, packed = io.BytesIO(), io.BytesIO()
+    torch.save(torch.ones(1), plain)
+    with zipfile.ZipFile(plain) as old, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name) + bytes(spare if name.endswith("data.pkl") else 0))
+    shard = packed.getvalue()
+    (folder / "0.distcp").write_bytes(shard * (1 if repeat else count))
+    step = 0 if repeat else len(shard)
+    shards = [((i,), (1,), "0.distcp", i * step, len(shard)) for i in range(count)]
+    torch.save({"x": sharded.table("float32", (count,), shards)}, folder / sharded.MANIFEST)
+    return folder
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_the_shards_of_a_checkpoint_share_its_limits(tmp_path, repeat):
+    assert ckptreg.read(sharded_folder(tmp_path, 5, repeat=repeat))["x"].sum() == 5
+    with pytest.raises(ckptreg.CorruptCheckpointError, match="past the reader's limits"):
+        ckptreg.read(sharded_folder(tmp_path, 5, spare=2**22, repeat=repeat))
+
+
+def test_a_shard_that_is_read_again_is_not_counted_again(tmp_path):
+    class Twice:
+        @ckptreg.hookimpl
+        def remap_keys(self, weights):
+            weights.put("y", weights["x"] + 1, "one more")
+
+    folder = sharded_folder(tmp_path, 3, spare=2**22)
+    weights, _ = ckptreg.read_weights(folder, plugins=[Twice()])
+    assert (weights["x"].sum(), weights["y"].sum()) == (3, 6)
 
 
 def test_importing_ckptreg_imports_neither_torch_nor_a_plugin():
