@@ -138,7 +138,8 @@ def _save_best(
 ) -> None:
     if "max_miou" not in metrics:
         raise ConfigError(f"best_miou.pth goes by metrics['max_miou'], not by {list(metrics)}.")
-    scores = {"miou": metrics["max_miou"], "max_accuracy": metrics.get("max_accuracy")}
+    # A script that never measures the accuracy leaves it at 0, which is no score.
+    scores = {"miou": metrics["max_miou"], "max_accuracy": metrics.get("max_accuracy") or None}
     saved = run.history.at(epoch)
     if saved and _holds(ckptreg.read(saved.path), model, metrics):
         run.record_metrics(epoch, scores)

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 import ckptreg
+from ckptreg import tools
 from support import reference
 from support.runs import (
     assert_same,
@@ -111,6 +112,16 @@ def test_ovsegmentor_redoes_an_epoch_that_only_its_best_file_had(tmp_path):
     script.end_epoch(1, 9, due=False)
     assert script.load(tmp_path / "best_miou.pth")["max_miou"] == 9
     assert filled_with(script.state) == 42
+
+
+def test_an_accuracy_that_ovsegmentor_never_measured_is_no_score(tmp_path):
+    script = OVSegmentor(tmp_path)
+    script.end_epoch(0, 3, accuracy=0.0)
+    script.end_epoch(1, 7, accuracy=0.0, due=False)
+    assert tools.ls(tmp_path).scores == {0: {"miou": 3}, 1: {"miou": 7}}
+    assert script.load(script.find()) == {"max_miou": 7, "max_accuracy": 0}
+    script.end_epoch(1, 8, accuracy=50.0)
+    assert tools.ls(tmp_path).scores[1] == {"miou": 8, "max_accuracy": 50}
 
 
 def test_ovsegmentor_takes_the_score_of_an_old_best_file_beside_the_checkpoint(tmp_path):
