@@ -3,6 +3,7 @@
 import pytest
 from mmengine.fileio import LocalBackend, register_backend
 
+import ckptreg
 from support.runners import files, interrupt, outcome, train
 from support.runs import assert_same, names
 from support.s3 import SECRET
@@ -25,6 +26,15 @@ def test_a_run_on_s3(tmp_path, s3, argument):
     local = files(tmp_path / "unbroken")[:-1]
     assert sorted(n.split("-")[0] for n in stored) == sorted(n.split("-")[0] for n in local)
     assert not any(SECRET.encode() in s3.fs.cat(path) for path in s3.fs.find(folder))
+
+
+def test_the_stored_config_has_none_of_the_storage_options_secrets(tmp_path):
+    names = ["key", "sas_token", "password", "Authorization", "connection_string", "signature"]
+    options = {"headers": {name: f"hidden-{name}" for name in names}, "region": "north"}
+    train(tmp_path, {"storage_options": options}, epochs=1)
+    config = ckptreg.read(tmp_path / "epoch_1.pth")["meta"]["cfg"]
+    assert "north" in config
+    assert "hidden" not in config
 
 
 class Vault:

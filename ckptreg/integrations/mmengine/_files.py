@@ -20,7 +20,7 @@ import ckptreg
 from ckptreg.integrations.mmengine._log import logger
 
 POINTER = "last_checkpoint"
-_SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
+_SECRET = re.compile("key|secret|token|pass|credential|auth|connection|signature", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s'\"]*@|(?<=[\w/])\?[\w.%-]+=[^\s'\"]*")
 
 
@@ -89,7 +89,7 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)
-        elif isinstance(value, str) and value and _SECRET_OPTION.search(name):
+        elif isinstance(value, str) and value and _SECRET.search(name):
             yield value
 
 
