@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptreg import Checkpoint, Layout, Purpose, ResumePlan, Track, Weights, hookimpl
 from ckptreg_compat.bests import best_scores
+from ckptreg_compat.precision import skip_absent_scalers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,9 +38,7 @@ class OVSegmentor:
     @hookimpl
     def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
         plan.metrics.update(best_scores(self.tracks, payload, plan.history, plan.step))
-        for name in ("scaler", "amp"):
-            if name in plan.names and name not in payload:
-                plan.skip(name, "the run was saved without mixed precision")
+        skip_absent_scalers(payload, plan, "the run was saved without mixed precision")
 
     @hookimpl
     def remap_keys(self, weights: Weights, target: Mapping[str, Tensor], purpose: Purpose) -> None:

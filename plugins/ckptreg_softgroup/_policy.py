@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Checkpoint, Layout, Purpose, ResumePlan, Weights, hookimpl
+from ckptreg_compat.precision import skip_absent_scalers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,8 +33,7 @@ class SoftGroup:
 
     @hookimpl
     def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
-        if "scaler" in plan.names and "scaler" not in payload:
-            plan.skip("scaler", "SoftGroup's own files have none")
+        skip_absent_scalers(payload, plan, "SoftGroup's own files have none")
 
     @hookimpl(trylast=True)  # After `spconv1`, or any plugin that can make a tensor fit.
     def remap_keys(self, weights: Weights, target: Mapping[str, Tensor], purpose: Purpose) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptreg import Layout, MismatchError, Purpose, ResumePlan, Track, Weights, hookimpl
 from ckptreg_compat.bests import best_scores
+from ckptreg_compat.precision import skip_absent_scalers
 from ckptreg_swin._class_map import read_class_map
 from ckptreg_swin._resize import resize_grid
 
@@ -38,9 +39,9 @@ class Swin:
     @hookimpl
     def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
         plan.metrics.update(best_scores(self.tracks, payload, plan.history, plan.step))
-        for name in ("scaler", "amp"):
-            if name in plan.names and name not in payload:
-                plan.skip(name, "Swin's files have a scaler or apex's state, by their age")
+        skip_absent_scalers(
+            payload, plan, "Swin's files have a scaler or apex's state, by their age"
+        )
 
     @hookimpl
     def remap_keys(self, weights: Weights, target: Mapping[str, Tensor], purpose: Purpose) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptreg import Layout, ResumePlan, Track, Weights, hookimpl
 from ckptreg_compat.bests import best_scores
+from ckptreg_compat.precision import skip_absent_scalers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,9 +28,7 @@ class XCLIP:
     @hookimpl
     def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
         plan.metrics.update(best_scores(self.tracks, payload, plan.history, plan.step))
-        for name in ("scaler", "amp"):
-            if name in plan.names and name not in payload:
-                plan.skip(name, "X-CLIP's own files have no mixed-precision state")
+        skip_absent_scalers(payload, plan, "X-CLIP's own files have no mixed-precision state")
 
     @hookimpl
     def remap_keys(self, weights: Weights, target: Mapping[str, Tensor]) -> None:
