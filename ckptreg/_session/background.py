@@ -3,38 +3,60 @@
 from __future__ import annotations
 
 import atexit
+import concurrent.futures.thread  # Its exit hook must be registered first, so that it runs last.
+import os
 import threading
+import traceback
 from collections.abc import Callable
+from typing import NamedTuple
 
 # Those with a write in flight, or with an error that nobody has been given yet.
 _UNFINISHED: set[Background] = set()
 
 
+class _Write(NamedTuple):
+    # Not `Thread.join`: once a Ctrl-C has interrupted that, the thread passes for finished.
+    outcome: concurrent.futures.Future[None]
+    thread: threading.Thread
+    process: int
+
+
 class Background:
     def __init__(self, directory: str) -> None:
         self._directory = directory
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._write: _Write | None = None
 
     def start(self, job: Callable[[], object]) -> None:
-        # Not a daemon, so a normal exit waits for it.
-        self._thread = threading.Thread(target=self._run, args=[job], name="ckptreg", daemon=False)
-        _UNFINISHED.add(self)
-        self._thread.start()
+        outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+        thread = threading.Thread(target=self._run, args=[job, outcome], name="ckptreg")
+        try:
+            self._write = _Write(outcome, thread, os.getpid())
+            _UNFINISHED.add(self)
+            thread.start()
+        except BaseException:
+            outcome.cancel()  # Unless it has begun, in which case it is waited for as usual.
+            raise
 
-    def _run(self, job: Callable[[], object]) -> None:
+    def _run(self, job: Callable[[], object], outcome: concurrent.futures.Future[None]) -> None:
+        if not outcome.set_running_or_notify_cancel():
+            return
         try:
             job()
         except BaseException as error:  # `wait` raises it.
-            self._error = error
+            outcome.set_exception(error)
         else:
             _UNFINISHED.discard(self)
+            outcome.set_result(None)
 
-    def join(self) -> None:
-        """Wait for the write, leaving any error for ``wait``. A hook that it calls need not."""
-        if self._thread not in (None, threading.current_thread()):
-            assert self._thread is not None
-            self._thread.join()
+    def join(self) -> BaseException | None:
+        """Wait for the write, and give its error, which ``wait`` will still raise."""
+        write = self._write
+        if write is None or write.outcome.cancelled():
+            return None
+        # Neither a hook that the write calls nor a forked worker has anything to wait for.
+        if write.thread is threading.current_thread() or write.process != os.getpid():
+            return None
+        return write.outcome.exception()
 
     def join_all(self) -> None:
         """Also wait for any unclosed writer of the same directory in this process."""
@@ -43,14 +65,20 @@ class Background:
                 other.join()
 
     def wait(self) -> None:
-        self.join()
-        error, self._error = self._error, None
-        if error is not None:
+        if (error := self.join()) is not None:
+            self._write = None
             _UNFINISHED.discard(self)
             raise error
 
 
 @atexit.register
-def _report_at_exit() -> None:
+def _finish_at_exit() -> None:
     for background in list(_UNFINISHED):
-        background.wait()
+        if (error := background.join()) is not None:
+            _UNFINISHED.discard(background)
+            traceback.print_exception(error)
+
+
+# Python shuts its executors down before it waits for threads or calls `atexit`, and an upload needs
+# them to look up its host. Only this private hook comes earlier, and runs in a forked process too.
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

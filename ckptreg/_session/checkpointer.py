@@ -230,6 +230,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Wait for the last save, and let the directory go."""
+        self._background.join()  # If a Ctrl-C ends this, the write goes on and keeps the lock.
         try:
             self.wait()
         finally:

@@ -48,7 +48,9 @@ class _Ring:
         for _ in range(_BUFFERS):
             self._empty.put(_aligned_buffer())
         self._thread: threading.Thread | None = threading.Thread(
-            target=self._drain, name="ckptreg-disk"
+            target=self._drain,
+            name="ckptreg-disk",
+            daemon=True,  # Or a Ctrl-C before `finish` is in force would hang the exit.
         )
         try:
             self._thread.start()
