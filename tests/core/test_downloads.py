@@ -1,5 +1,6 @@
 """http(s) sources, on a loopback server and from a real model hub."""
 
+import copy
 import hashlib
 import http.server
 import io
@@ -101,6 +102,8 @@ def test_a_published_model_gives_the_output_that_its_own_loader_gives():
     except OSError as error:
         pytest.skip(f"offline: {error}")
     theirs = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    # Its loader leaves weights unaligned in the mapped file, where some CPUs round differently.
+    theirs = copy.deepcopy(theirs)
     ours = transformers.ResNetForImageClassification(theirs.config).eval()
     images = torch.randn(1, 3, 224, 224)
     assert not torch.equal(ours(images).logits, theirs(images).logits)
