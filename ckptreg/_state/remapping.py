@@ -33,7 +33,7 @@ class Remapped:
 
     ``values`` holds tensors that are still stored, unless a plugin replaced them. ``origins``,
     ``kept`` and ``dropped`` are the plugins' log. ``written`` has the file's spelling of each key
-    that the plugins were given.
+    that the plugins were given. ``count`` has an averaged model's, which they are not given.
     """
 
     def __init__(
@@ -50,8 +50,10 @@ class Remapped:
             if any(key.count(".") > MAX_DEPTH and key not in target for key in stored):
                 raise LimitError(f"one of its weights' keys has more than {MAX_DEPTH} dots")
         others = [key for key in stored if not key.startswith("module.")]
+        self.count: dict[str, Any] = {}
         if len(stored) > 1 and others in (["n_averaged"], ["steps"]) and others[0] not in target:
             # torch's or mmengine's averaged model: but for its count, a wrapper like any other.
+            self.count = {key: stored[key] for key in others}
             rest = {key: value for key, value in stored.items() if key not in others}
             stored = _torch_private.with_versions(rest, _torch_private.versions(stored))
         bare = unwrapped(stored, target)
@@ -76,7 +78,10 @@ class Remapped:
         }
         self.origins: dict[str, KeyReport] = weights._origins
         self.kept: dict[str, KeyReport] = weights._kept
-        self.dropped: list[KeyReport] = weights._dropped
+        self.dropped: list[KeyReport] = weights._dropped + [
+            KeyReport(key, key, "dropped", None, "an averaged model's count", name)
+            for key in self.count
+        ]
         self.written = {new: old for old, new in bare.items()}
         moves = {k: self.written[o.source] for k, o in self.origins.items() if o.source is not None}
         self.versions = moved_versions(_torch_private.versions(stored), moves)

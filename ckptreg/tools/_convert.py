@@ -97,7 +97,7 @@ def convert(
                 fit.judge("init", strict=True)
             # Without a target there is no model, of which a share could be filled.
             report = fit.report() if wanted else replace(fit.report(), filled=0, total=0)
-            edited = bool(remapped.dropped or any(o.plugin for o in remapped.origins.values()))
+            edited = any(entry.plugin for entry in (*remapped.dropped, *remapped.origins.values()))
             if policy.by_name and not edited:
                 warn(f"The plugins changed nothing in {file.name}.")
             cast = _cast(weights, getattr(torch, dtype), file.name) if dtype else 0

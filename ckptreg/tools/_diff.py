@@ -82,7 +82,10 @@ def diff(
         new = theirs.load(theirs.values, {}) if policy.by_name else theirs.values
         # Without plugins no target is given, so that both sides lose the same wrappers.
         target = new if policy.by_name else {}
-        old = Remapped(file_a.weights(key=key_a), file_a.reviver, target, policy, "init").values
+        ours = Remapped(file_a.weights(key=key_a), file_a.reviver, target, policy, "init")
+        old = ours.values
+        if ours.count.keys() == theirs.count.keys():
+            old, new = old | ours.count, new | theirs.count
         left, right = Stream(first.name), Stream(second.name)
         compared = [_compare(k, left.load(old[k]), right.load(new[k])) for k in old if k in new]
     changed = sorted(filter(None, compared), key=lambda c: (_ORDER[c.kind], -(c.largest or 0)))

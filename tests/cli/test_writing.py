@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import ckptreg
+from ckptreg import tools
 from support.runs import TESTS, assert_same, filled_with, network, snapshot, training
 from support.shell import BEST, LEGACY, damage
 
@@ -96,7 +97,11 @@ def test_an_averaged_model_is_a_wrapper_like_any_other(cli, count):
     cli("diff", "a.pth", "a.pth", *key, "--key-b", "state_dict")
     cli("convert", "a.pth", "bare.pth", *key, "--weights-only")
     cli("average", "a.pth", "b.pth", "-o", "mean.pth", *key)
-    read = ckptreg.read_weights("a.pth", key="ema_state_dict")[0]
+    read, report = ckptreg.read_weights("a.pth", key="ema_state_dict")
+    assert report[count].action == "dropped"
+    torch.save({"ema_state_dict": {**ema, count: torch.tensor(8)}}, "later.pth")
+    later = tools.diff("a.pth", "later.pth", key_a=key[1], key_b=key[1])
+    assert [change.key for change in later.changed] == [count]
     for found in (load("bare.pth"), load("mean.pth"), read):
         assert_same(dict(found), dict(weights))
     cli("convert", "a.pth", "half.pth", *key, "--dtype", "float16")
