@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ckptreg import _torch_private
 from ckptreg._errors import MismatchError, listing, warn
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.keys import aligning_rule
-from ckptreg._policy.report import FILLED, Action, KeyReport, LoadReport
+from ckptreg._policy.report import FILLED, KeyReport, LoadReport
 from ckptreg._policy.weights import Purpose
+from ckptreg._state.nesting import Nesting
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import is_tensor
 from ckptreg._state.shards import local
@@ -34,9 +34,10 @@ class Fit:
             for key, origin in weights.origins.items()
             if key not in target
         ]
+        self.nesting = Nesting(weights.values, target)
         self._inner = [
             weights.kept.get(key) or KeyReport(key, None, action, module=name)
-            for key, action in _inner_gaps(weights.values, target)
+            for key, action in self.nesting.gaps
         ]
         self.ties = _ties(target)
         self._upgraded = False
@@ -94,13 +95,18 @@ class Fit:
         told = {(entry.key, entry.source) for entry in self.entries.values()}
         dropped = [e for e in self._weights.dropped if (e.key, e.source) not in told]
         entries = (*self.entries.values(), *self._inner, *dropped, *self.rest)
-        return LoadReport(self._file, entries, filled, sum(sizes.values()))
+        filled += sum(self.nesting.found)
+        return LoadReport(self._file, entries, filled, sum(sizes.values()) + self.nesting.total)
 
     def judge(self, purpose: Purpose, *, strict: bool) -> None:
         """Raise unless this load may go ahead."""
         what = "the model" if self._name == "model" else repr(self._name)
         mismatched = [entry for entry in self.entries.values() if entry.action == "mismatched"]
-        matched = sum(e.action in FILLED and e.source is not None for e in self.entries.values())
+        matched = len(self.nesting.found) + sum(
+            entry.action in FILLED and entry.source is not None
+            for key, entry in self.entries.items()
+            if isinstance(self._target[key], torch.Tensor) or not self.nesting.total
+        )
         hint = self._hint(purpose, matched)
         if self._target and not (matched or self._upgraded or (mismatched and strict)):
             keys = f"The file has {listing(self._weights.values, 3)}"
@@ -135,22 +141,6 @@ class Fit:
         )
         how_many = f"All {count}" if count == len(self._weights.values) else f"{count} more"
         return f"{how_many} would match with: {json.dumps(plugin, ensure_ascii=False)}"
-
-
-def _inner_gaps(
-    stored: Mapping[Any, Any], target: Mapping[Any, Any], at: str = ""
-) -> Iterator[tuple[str, Action]]:
-    """The keys that only one side has, where a module nests its children's state dicts."""
-    for name, ours in target.items():
-        theirs, path = stored.get(name), f"{at}{name}"
-        if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
-            if path.endswith("_extra_state"):
-                continue
-            # Only a module's state dict has versions. Any other dict's keys may come and go.
-            if _torch_private.versions(ours):
-                yield from ((f"{path}.{key}", "missing") for key in ours if key not in theirs)
-                yield from ((f"{path}.{key}", "unexpected") for key in theirs if key not in ours)
-            yield from _inner_gaps(theirs, ours, f"{path}.")
 
 
 def _misfit(source: Any, target: Any) -> str | None:

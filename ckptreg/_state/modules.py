@@ -103,7 +103,8 @@ class ModuleLoad:
         except Exception as error:
             if self.fit.having("mismatched"):
                 self.fit.judge(self._purpose, strict=self._strict)
-            raise MismatchError(f"{self._name!r} refused {self._file}: {error}") from error
+            cause = str(error).expandtabs(2)
+            raise MismatchError(f"{self._name!r} refused {self._file}: {cause}") from error
         if isinstance(result, tuple | list) and len(result) == 2:
             missing, unexpected = ({*map(self._module.bare_key, keys)} for keys in result)
             self.fit.revise(missing | unwritten, unexpected)
@@ -130,17 +131,22 @@ class ModuleLoad:
         """The load's result, and the keys that are still missing whatever that says.
 
         Under an overridden ``load_state_dict`` the result may omit a key, or call it by a child's
-        name for it. There, only a write shows that a key which the file lacks was filled.
+        name for it. There, a key which the file lacks was filled only if its tensor was written or
+        replaced.
         """
         parts, writes = self._module.parts, _torch_private.writes
         own = {path for path, part in parts.items() if _torch_private.overrides_loading(part)}
         before = {
-            key: writes(self._target[key])
+            key: (writes(self._target[key]), self._module.attribute(key))
             for key in self.fit.having("missing", "mismatched")
             if key in self._target and key not in self._state and own.intersection(_prefixes(key))
         }
         result = self._load()
-        return result, {key for key, count in before.items() if writes(self._target[key]) == count}
+        return result, {
+            key
+            for key, (count, tensor) in before.items()
+            if writes(self._target[key]) == count and self._module.attribute(key) is tensor
+        }
 
     def _load(self) -> Any:
         # A module of which the file has nothing must not take that for an old version of itself.
@@ -156,7 +162,13 @@ class ModuleLoad:
         # A buffer that was made in inference mode can be written only in it.
         made_there = any(v.is_inference() for v in self._target.values() if type(v) is torch.Tensor)
         with torch.inference_mode() if made_there else nullcontext():
-            return self._module.load(self._state, versions)
+            return self._module.load(self._state, versions, lenient=not self._judges_itself())
+
+    def _judges_itself(self) -> bool:
+        """Whether all must fit and seems to, but for nested keys that only the module can check."""
+        if not self._strict or self._purpose == "init" or not self.fit.nesting.total:
+            return False
+        return not (self.weights.kept or self.fit.having("missing", "unexpected", "mismatched"))
 
     def _check_ties(self) -> None:
         for keys in self.fit.ties:

@@ -159,6 +159,46 @@ def test_an_overridden_load_state_dict_hides_no_key(tmp_path, kind):
         resume(tmp_path / "more", state)
 
 
+class Listing(nn.Sequential):
+    def state_dict(self):
+        return {"layers": [layer.state_dict() for layer in self], "epoch": 0}
+
+    def load_state_dict(self, state, strict=True):
+        for layer, part in zip(self, state["layers"], strict=False):
+            layer.load_state_dict(part, strict)
+
+
+class Copying(Listing):
+    def state_dict(self):
+        layers = [{k: v.cpu() for k, v in layer.state_dict().items()} for layer in self]
+        return {"layers": layers, "epoch": 0}
+
+
+def test_a_list_of_children_is_checked_for_its_length(tmp_path):
+    short, long = ({"model": Listing(*(nn.Linear(1, 1) for _ in range(n)))} for n in (1, 2))
+    save(tmp_path / "short", short)
+    save(tmp_path / "long", long)
+    with pytest.raises(ckptreg.MismatchError, match="missing: 'layers.1'"):
+        resume(tmp_path / "short", long)
+    with pytest.raises(ckptreg.MismatchError, match="unexpected: 'layers.1'"):
+        resume(tmp_path / "long", short)
+
+
+@pytest.mark.parametrize("kind", [Listing, Copying])
+def test_nested_tensors_must_fit_and_count_towards_coverage(tmp_path, kind):
+    path = save(tmp_path, source := {"model": kind(nn.Linear(1, 1, bias=False))})
+    more = kind(nn.Linear(1, 1))
+    before = more[0].weight.clone()
+    with pytest.raises(ckptreg.MismatchError, match="bias"):
+        resume(tmp_path, {"model": more})
+    assert torch.equal(more[0].weight, before)
+    assert ckptreg.load_weights(more, path).coverage == 0.5
+    assert torch.equal(more[0].weight, source["model"][0].weight)
+    assert resume(tmp_path, source).report.coverage == 1
+    with pytest.raises(ckptreg.MismatchError, match="none of"):
+        ckptreg.load_weights(kind(nn.Sequential(nn.Linear(1, 1))), path)
+
+
 def test_a_childs_load_state_dict_never_runs_so_it_fills_nothing(tmp_path):
     class Counting(nn.Linear):
         def state_dict(self, *, destination, prefix, keep_vars):
@@ -174,9 +214,12 @@ def test_a_childs_load_state_dict_never_runs_so_it_fills_nothing(tmp_path):
         resume(tmp_path, {"model": nn.Sequential(Counting(1, 1))})
 
 
-def test_an_overridden_load_state_dict_may_upgrade_keys():
+@pytest.mark.parametrize("replacing", [False, True])
+def test_an_overridden_load_state_dict_may_upgrade_keys(replacing):
     class Upgrading(nn.Linear):
         def load_state_dict(self, state, strict=True):
+            if replacing:  # As assign=True does.
+                self.weight = nn.Parameter(torch.zeros(1, 1))
             return super().load_state_dict({"weight": state["w"], "bias": state["bias"]}, strict)
 
     source = {"w": torch.ones(1, 1), "bias": torch.ones(1)}
