@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -143,7 +144,7 @@ def _outdated(files: Files) -> list[str]:
             file = catalog.files.get(target)
             ours = file and file.run == catalog.run and file.step not in catalog.pins
             held = (file and file.step) or 0
-            unscored = track.metric not in catalog.scores.get(held, {})
+            unscored = math.isnan(catalog.scores.get(held, {}).get(track.metric, math.nan))
             if ours and unscored and layout.best_name(track.metric, held) == name:
                 names.append(name)
         if "{step" in str(layout.best) and (best := track.winner(files.history)):

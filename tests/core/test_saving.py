@@ -259,6 +259,15 @@ def test_pins_outlive_a_restart_until_unpinned(tmp_path):
         assert steps(ckpt) == [3]
 
 
+@pytest.mark.filterwarnings("ignore:.*gone back")
+def test_a_rerun_that_diverges_leaves_no_best_name_on_a_nan(tmp_path):
+    run(tmp_path, [(0, 0.9), (1, 0.1)], [BEST, last(1)])
+    with ckptreg.Checkpointer(tmp_path, training(), plugins=[BEST, last(1)]) as ckpt:
+        for step in range(3):
+            ckpt.save(step, {BEST["metric"]: math.nan})
+    assert names(tmp_path) == ["latest.pth", "set_aside", "step_2.pth"]
+
+
 def test_nan_never_ranks(tmp_path):
     run(tmp_path, [(0, math.nan)], [BEST])
     assert "best.pth" not in names(tmp_path)
