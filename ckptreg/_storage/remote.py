@@ -180,5 +180,6 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)
-        elif isinstance(value, str) and value and _SECRET.search(name):
-            yield value
+        elif _SECRET.search(name) and not name.endswith(("_type", "_method", "_mode", "_version")):
+            parts = value[1:] if isinstance(value, tuple | list) else [value]  # (login, password)
+            yield from (part for part in parts if isinstance(part, str) and part)

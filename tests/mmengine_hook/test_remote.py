@@ -31,9 +31,11 @@ def test_a_run_on_s3(tmp_path, s3, argument):
 def test_the_stored_config_has_none_of_the_storage_options_secrets(tmp_path):
     names = ["key", "sas_token", "password", "Authorization", "connection_string", "signature"]
     options = {"headers": {name: f"hidden-{name}" for name in names}, "region": "north"}
+    options |= {"auth": ("me", "hidden-pair"), "signature_version": "s3v4"}
     train(tmp_path, {"storage_options": options}, epochs=1)
     config = ckptreg.read(tmp_path / "epoch_1.pth")["meta"]["cfg"]
     assert "north" in config
+    assert "s3v4" in config
     assert "hidden" not in config
 
 
