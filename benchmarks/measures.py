@@ -91,8 +91,9 @@ def stall(gigabytes: float, folder: Path, rounds: int) -> Figures:
             ckpt.save(next(steps))
             return ckpt.wait
 
-        contenders = {"ckptreg": ours, "bare copy": bare, "torch DCP, async": with_dcp}
-        return race(contenders, folder, rounds)
+        figures = race({"ckptreg": ours, "bare copy": bare}, folder, rounds)
+    buffers.clear()  # Each contender keeps a copy of the state, and three would need 20 GB.
+    return figures | race({"torch DCP, async": with_dcp}, folder, rounds)
 
 
 def verified_resume(gigabytes: float, folder: Path, rounds: int) -> Figures:
