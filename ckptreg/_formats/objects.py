@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptreg._formats import numpy_objects, torch_objects
 from ckptreg._formats.limits import MAX_DEPTH, Budget, LimitError, MalformedError
-from ckptreg._formats.pickles import PERSISTENT, Call, Name, raw
+from ckptreg._formats.pickles import DICT, PERSISTENT, Call, Name, raw
 from ckptreg._formats.stored import Inert, Storage, StoredTensor, TorchValue
 
 _ATOMS = frozenset([float, bool, type(None)])
@@ -113,7 +113,9 @@ class Interpreter:
             return None
         tag, dtype, key, *rest = data.args
         storage = self._persistent((tag, self._constant(dtype.path), key, *rest))
-        tensor = torch_objects.view(storage, offset, shape, stride)
+        if type(storage) is not Storage:
+            return None
+        tensor = StoredTensor(storage.dtype, shape, storage, stride, storage.offset + offset)
         self.budget.spend(16 + 2 * len(shape), len(key) + _copied_bytes(tensor))
         return tensor
 
@@ -121,6 +123,10 @@ class Interpreter:
         function, args = call.function, call.args
         if function is PERSISTENT:
             return self._persistent(self.plain(args))
+        if function is DICT and call.state is None:  # Each module's version is in one.
+            pairs = [self.plain(value) for value in call.pairs or ()]
+            self.budget.spend()
+            return _mapping(dict, [], pairs, None)
         name = _class_name(function)
         if name == "torch._utils._rebuild_tensor_v2" and (tensor := self._usual_tensor(call)):
             return tensor

@@ -145,9 +145,15 @@ class _Machine:
             elif op == 0x85 and self.objects > 0:  # TUPLE1
                 stack[-1] = (stack[-1],)
                 self.objects -= 1
+            elif op == 0x86 and self.objects > 0:  # TUPLE2
+                stack[-2:] = [(stack[-2], stack[-1])]
+                self.objects -= 1
             elif op == 0x52 and self.objects > 0:  # REDUCE
                 args = stack.pop()
                 stack[-1] = Call(stack[-1], args)
+                self.objects -= 1
+            elif op == 0x51 and self.objects > 0:  # BINPERSID
+                stack[-1] = Call(PERSISTENT, stack[-1])
                 self.objects -= 1
             elif op == 0x58 and position <= fast_end:  # BINUNICODE
                 start = position + 4

@@ -142,7 +142,7 @@ class TensorReader:
             # Viewing bytes as a quantized dtype would make a tensor that crashes torch.
             kind = self._dtype(dtype) if not dtype.startswith("q") else torch.uint8
             self._typed[storage.record, dtype] = (
-                buffer.view(kind) if len(buffer) else buffer.new_empty(0, dtype=kind)
+                buffer.view(kind) if buffer.numel() else buffer.new_empty(0, dtype=kind)
             )
         return self._typed[storage.record, dtype]
 
