@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,7 @@ class Checkpointer:
         self._directory = Directory(store, registry, layout, adopt=adopt, take_over=self._give_way)
         self._builder = PayloadBuilder(self._state, self._directory, translator)
         self._cadence = Cadence(preemption, every_minutes)
+        weakref.finalize(self, self._cadence.close)  # Or its handlers would swallow signals.
 
     @property
     def directory(self) -> Path | str:

@@ -1,5 +1,6 @@
 """Signals and the clock ask for a save at the next step boundary."""
 
+import gc
 import signal
 import time
 
@@ -64,10 +65,15 @@ def test_a_save_is_due_some_minutes_after_the_last(tmp_path, monkeypatch):
         assert steps(ckpt) == [2, 5]
 
 
-def test_a_checkpointer_that_was_taken_over_does_not_swallow_signals(tmp_path):
+@pytest.mark.parametrize("collected", [False, True])
+def test_a_checkpointer_that_was_left_open_does_not_swallow_signals(tmp_path, collected):
     caught = []
     before = signal.signal(signal.SIGUSR1, lambda *_: caught.append(True))
-    ckptreg.Checkpointer(tmp_path, training(), preemption=True).save(0)
+    first = ckptreg.Checkpointer(tmp_path, training(), preemption=True)
+    first.save(0)
+    if collected:
+        del first
+        gc.collect()
     with ckptreg.Checkpointer(tmp_path, training(), preemption=True) as ckpt:
         ckpt.save(1)
     signal.raise_signal(signal.SIGUSR1)
