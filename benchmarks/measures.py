@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import cProfile
 import itertools
 import mmap
 import os
+import pstats
 import statistics
 import threading
 import time
@@ -230,7 +232,7 @@ def small_read(gigabytes: float, folder: Path, rounds: int) -> Figures:
 
 
 def long_run(gigabytes: float, folder: Path, rounds: int) -> Figures:
-    """The median of the 21 saves up to the 1,000th and up to the 10,000th.
+    """The median of the 21 saves up to the 1,000th and up to the 10,000th, and the work in one.
 
     All 10,000 are real, but each untimed one's file waits in another folder until the timed ones
     begin, since filling the directory in place would take quadratic time.
@@ -239,13 +241,16 @@ def long_run(gigabytes: float, folder: Path, rounds: int) -> Figures:
     waiting.mkdir()
     with ckptreg.Checkpointer(run, {"model": nn.Linear(4, 4)}) as ckpt:
         for last in (1000, 10_000):
-            while (step := next(steps)) < last - 23:
+            while (step := next(steps)) < last - 24:
                 for path in run.glob("step_*"):
                     path.rename(waiting / path.name)
                 ckpt.save(step)
             for path in waiting.iterdir():
                 path.rename(run / path.name)
             ckpt.save(step)  # This one opens the files that have come back.
+            with cProfile.Profile() as profile:
+                ckpt.save(next(steps))
+            figures[f"calls {last:,}"] = pstats.Stats(profile).total_calls
             figures |= race({f"save {last:,}": lambda _: ckpt.save(next(steps))}, folder, 21)
             assert len(ckpt.history) == last
     return figures

@@ -1,6 +1,8 @@
 """Run every speed measure, print the table, and draw the chart. Linux only; about half an hour.
 
 python benchmarks/speed.py [--sizes 0.5] [--only stall] [--folder /a/disk/to/test]
+
+The 5 GB measures hold several copies of the state: 24 GB of memory is tight for them.
 """
 
 from __future__ import annotations
@@ -40,6 +42,7 @@ UNSIZED = [
     Target("small_save", "20,000 small tensors: save", "ckptreg", "torch.save", 1.5),
     Target("small_read", "20,000 small tensors: read", "ckptreg", "torch.load", 0.5),
     Target("long_run", "10,000th save", "save 10,000", "save 1,000", 10),
+    Target("long_run", "Its function calls", "calls 10,000", "calls 1,000", 10),
 ]
 
 Results = dict[tuple[str, float], dict[str, float]]
