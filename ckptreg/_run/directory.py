@@ -129,8 +129,7 @@ class Directory:
         self.store.claim(self._take_over)
         with self._changing():
             self.files.prepare_for(draft, folder=folder)
-            if name in self._listed:
-                self._announce(name)
+            self._announce(name)
             self.position.attempt = draft.file
             write(name)
             self.files.use(draft.catalog)
@@ -224,6 +223,11 @@ class Directory:
 
     def _announce(self, name: str) -> None:
         """The index knows a file by name and size, so it must hear of a new one beforehand."""
+        if not self._listed and name in self.catalog.links.values():
+            # With no index, a best link left on the new file would pass for a lost late score.
+            self._write_index()
+        if name not in self._listed:
+            return
         try:
             index = Catalog.parse(self.store.read(INDEX), self.store.locate(INDEX))
         except NotFoundError:

@@ -1,5 +1,6 @@
 """Whenever a writer fails or dies, the last finished save is there and the names come right."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -156,6 +157,33 @@ def test_a_file_replaced_by_one_of_its_size_is_not_taken_for_the_old_one(removed
         with Run(directory) as run:
             assert [(c.step, c.metrics) for c in run.ckpt.history] == [(3, {"score": 0.1})]
             assert run.resume() == (3, 30)
+
+
+@pytest.mark.parametrize("best_removed", [False, True])
+@pytest.mark.parametrize("index", ["lost", "damaged"])
+def test_the_best_name_does_not_stay_on_an_unscored_replacement(index, best_removed, tmp_path):
+    outcomes = set()
+    with surroundings("default"):
+        for number in itertools.count():
+            directory = tmp_path / str(number)
+            with Run(directory) as run:
+                run.save(1, 0.5), run.save(2, 0.2)
+            path = directory / ".ckptreg.json"
+            path.unlink() if index == "lost" else path.write_text("{")
+            if best_removed:
+                (directory / "step_1.pth").unlink()
+            with (
+                Run(directory) as run,
+                faults.fault_at(number, faults.no_space) as reached,
+                contextlib.suppress(ckptreg.StorageError),
+            ):
+                run.save(1, value=10)
+            with Run(directory) as run:
+                resumed = run.resume()
+                outcomes.add((resumed, *map(value_in, directory.glob("best*"))))
+            if len(reached) <= number:
+                break
+    assert outcomes == {((2, 2), 2 if best_removed else 1), ((1, 10),)}
 
 
 @pytest.mark.parametrize("background", [False, pytest.param(True, marks=pytest.mark.slow)])
