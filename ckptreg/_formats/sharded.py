@@ -62,6 +62,7 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
             try:
                 manifest.others[file] = open_part(file)
             except NotFoundError as error:
+                open_part(MANIFEST).close()  # If that has gone too, it was pruned, not damaged.
                 raise MalformedError(f"its part {file} is missing") from error
             budget.grow(manifest.others[file].size)
         return manifest.others[file]

@@ -25,8 +25,6 @@ from ckptreg._run.files import Files
 from ckptreg._run.scan import Scan, described, home_of
 from ckptreg._storage.store import TEMPORARY, Store
 
-_RACES = 100  # How often a live writer may delete a file that a reader was about to look at.
-
 
 class Directory:
     """A run directory under a policy. It is a reader, and takes no lock, until its first change."""
@@ -61,12 +59,14 @@ class Directory:
     def refresh(self) -> Scan:
         """Look at the directory again."""
         damaged = [file for file in self.catalog.files.values() if file.damage]
-        for _ in range(_RACES):
+        missed: set[str] = set()
+        while True:
             known = self.catalog if self._writing else None
             self.scan = Scan(self.store, self.layout, self.tracks, known)
-            # What took that file's place is not in the listing, and must not be missed.
-            if not self.scan.raced or self.store.list() == self.scan.items:
+            # What took a pruned file's place is not in the listing. A name missed twice is no race.
+            if self.scan.missed <= missed or self.store.list() == self.scan.items:
                 break
+            missed = self.scan.missed
         if not self._writing:
             self._listed = set(self.scan.listed)
         catalog = self.scan.catalog

@@ -58,7 +58,7 @@ class Scan:
 
     ``known`` is a writer's own catalog, which nothing but a person can have outdated. Without
     one, the index is a hint: a crash may have come between a file and its entry.
-    ``raced`` says that a file went between being listed and being opened.
+    ``missed`` has the listed names that could not be opened; a writer may just have pruned them.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Scan:
     ) -> None:
         self._store, self._layout, self._tracks = store, layout, tracks
         self.items = store.list()
-        self.raced = False
+        self.missed: set[str] = set()
         index = known or self._read_index()
         self.indexed = index is not None
         index = index or Catalog()
@@ -145,6 +145,7 @@ class Scan:
         file = File(name, match.role, match.step, item.size, item.folder)
         try:
             if item.folder and MANIFEST not in (parts := self._store.list(name)):
+                self.missed.add(name)
                 shards = parts.keys() - {".metadata"}
                 if name in self.listed or not all(map(_OUR_PART.fullmatch, shards)):
                     raise CorruptCheckpointError(
@@ -159,7 +160,7 @@ class Scan:
                     step = stored_step(data, self._layout)
         except NotFoundError:
             self.catalog.files.pop(name, None)
-            self.raced = True
+            self.missed.add(name)
             return
         except CorruptCheckpointError as error:
             before = self.listed.get(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptreg._errors import CorruptCheckpointError
+from ckptreg._errors import CorruptCheckpointError, NotFoundError
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
@@ -31,7 +31,8 @@ def find_latest(
         try:
             with open_in(run.store, file.name, folder=file.folder) as contents:
                 contents.verify()
-        except CorruptCheckpointError as error:
+        except (CorruptCheckpointError, NotFoundError) as error:
+            # If a live writer has pruned it, the next look has neither the file nor this mark.
             run.files.mark_damaged(file, str(error))
         else:
             finding.warn_of_fallback(run, file)

@@ -37,8 +37,6 @@ from ckptreg._state.modules import ModuleLoad
 from ckptreg._state.transaction import Transaction
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, open_in, open_source
 
-_RACES = 20  # How often a live writer may delete the file that a reader was about to open.
-
 
 @dataclass(frozen=True)
 class Resumed:
@@ -63,7 +61,7 @@ class Resumer:
     options: StorageOptions
     skip: Iterable[str]
     strict: bool
-    _races: int = 0
+    _missed: File | None = None
 
     def __post_init__(self) -> None:
         self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
@@ -132,9 +130,9 @@ class Resumer:
         try:
             return self._restore(open_it, store.locate(file.name), file.step, file, pin=pin)
         except NotFoundError:
-            self._races += 1
-            if self._races > _RACES:
+            if file == self._missed:  # It is still listed, so no writer is the cause.
                 raise
+            self._missed = file
             return None
 
     def _restore(

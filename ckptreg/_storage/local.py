@@ -29,7 +29,6 @@ _UNSUPPORTED = (
     errno.ENOTSUP,
     errno.EOPNOTSUPP,
 )
-_RACES = 100
 _shared_item = lru_cache(1024)(Item)  # A long run has thousands of files of a few sizes.
 _WAY_OUT = {
     errno.ENOSPC: "Earlier checkpoints are intact; free some space and save again.",
@@ -49,17 +48,19 @@ class LocalStore(Store):
         return self._root / name
 
     def list(self, folder: str = "") -> dict[str, Item]:
+        missed: set[str] = set()
         with self._doing("list", folder):
-            for _ in range(_RACES):
+            while True:
                 try:
                     with os.scandir(self.locate(folder)) as entries:
                         items = {entry.name: _item(entry) for entry in entries}
                 except FileNotFoundError:
                     return {}
                 # If a writer has just removed a file, its successor may have come too late.
-                if all(item or name.startswith(TEMPORARY) for name, item in items.items()):
-                    break
-            return {name: item for name, item in items.items() if item}
+                gone = {n for n, item in items.items() if not (item or n.startswith(TEMPORARY))}
+                if gone <= missed:
+                    return {name: item for name, item in items.items() if item}
+                missed = gone
 
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(self.locate(name))

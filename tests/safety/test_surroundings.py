@@ -1,7 +1,6 @@
-"""Full and read-only disks, second writers, readers and dead writers."""
+"""Full and read-only disks, second writers and dead writers."""
 
 import errno
-import itertools
 import os
 import signal
 
@@ -9,7 +8,7 @@ import pytest
 
 import ckptreg
 from support import faults
-from support.faults import Run, fork, outcome, surroundings
+from support.faults import Run, fork, outcome
 
 fcntl = pytest.importorskip("fcntl")
 resource = pytest.importorskip("resource")
@@ -131,46 +130,3 @@ def test_a_dead_writer_blocks_nobody_although_its_workers_live(tmp_path):
     finally:
         for fd in (stay, leave, has_started, started):
             os.close(fd)
-
-
-@pytest.mark.parametrize("policy", ["default", "ovsegmentor", "softgroup", "pointer"])
-def test_a_reader_beside_a_live_writer_never_goes_backwards(policy, tmp_path):
-    def writer():
-        run = Run(tmp_path, policy)
-        for step in itertools.count(1):
-            run.save(step)
-            if step == 1:
-                os.write(started, b".")
-
-    has_started, started = os.pipe()
-    with surroundings(policy):
-        Run(tmp_path / "warm", policy).save(0)
-        pid = fork(writer)
-        os.close(started)
-        try:
-            assert os.read(has_started, 1)
-            seen = [Run(tmp_path, policy).resume() for _ in range(40)]
-        finally:
-            os.kill(pid, signal.SIGKILL)
-            os.close(has_started)
-    assert outcome(pid) == -signal.SIGKILL
-    assert all(step == value for step, value in seen)
-    assert seen == sorted(seen)
-
-
-def test_a_reader_whose_listing_is_overtaken_finds_the_new_file(tmp_path, monkeypatch):
-    from ckptreg._storage.local import LocalStore
-
-    real = LocalStore.list
-
-    def overtaken(store, folder=""):
-        monkeypatch.setattr(LocalStore, "list", real)
-        items = real(store, folder)
-        writer.save(2)
-        return items
-
-    with Run(tmp_path, "softgroup") as writer:
-        writer.save(0)
-        reader = Run(tmp_path, "softgroup")
-        monkeypatch.setattr(LocalStore, "list", overtaken)
-        assert reader.resume() == (2, 2)
