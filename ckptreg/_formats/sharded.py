@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from ckptreg._errors import NotFoundError
@@ -62,7 +64,9 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
             try:
                 manifest.others[file] = open_part(file)
             except NotFoundError as error:
-                open_part(MANIFEST).close()  # If that has gone too, it was pruned, not damaged.
+                with closing(open_part(MANIFEST)) as now:  # If that has gone too, it was pruned.
+                    if not _same_bytes(now, manifest.blob):
+                        raise NotFoundError(f"{name} was replaced while it was read.") from error
                 raise MalformedError(f"its part {file} is missing") from error
             budget.grow(manifest.others[file].size)
         return manifest.others[file]
@@ -92,6 +96,10 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
         manifest.close()
         raise
     return manifest
+
+
+def _same_bytes(one: Blob, other: Blob) -> bool:
+    return all(a == b for a, b in zip_longest(one.chunks(0, one.size), other.chunks(0, other.size)))
 
 
 def _is_table(value: Any) -> bool:

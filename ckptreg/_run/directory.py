@@ -59,14 +59,15 @@ class Directory:
     def refresh(self) -> Scan:
         """Look at the directory again."""
         damaged = [file for file in self.catalog.files.values() if file.damage]
-        missed: set[str] = set()
+        before = None
         while True:
             known = self.catalog if self._writing else None
             self.scan = Scan(self.store, self.layout, self.tracks, known)
-            # What took a pruned file's place is not in the listing. A name missed twice is no race.
-            if self.scan.missed <= missed or self.store.list() == self.scan.items:
+            # What took a missed file's place must be found, unless no writer is the cause.
+            seen = (self.scan.missed, self.scan.catalog.serial)
+            if not self.scan.missed or seen == before:
                 break
-            missed = self.scan.missed
+            before = seen
         if not self._writing:
             self._listed = set(self.scan.listed)
         catalog = self.scan.catalog
@@ -223,17 +224,20 @@ class Directory:
 
     def _announce(self, name: str) -> None:
         """The index knows a file by name and size, so it must hear of a new one beforehand."""
-        if not self._listed and name in self.catalog.links.values():
+        linked = name in self.catalog.links.values()
+        if not linked and name not in self._listed:
+            return
+        if linked and not self._stored_index():
             # With no index, a best link left on the new file would pass for a lost late score.
             self._write_index()
-        if name not in self._listed:
-            return
-        try:
-            index = Catalog.parse(self.store.read(INDEX), self.store.locate(INDEX))
-        except NotFoundError:
-            return  # Without an index, every file is opened.
-        if index:
+        if index := self._stored_index():  # Without one, every file is opened.
             self.store.write(INDEX, [replace(index, replacing=index.replacing | {name}).dump()])
+
+    def _stored_index(self) -> Catalog | None:
+        try:
+            return Catalog.parse(self.store.read(INDEX), self.store.locate(INDEX))
+        except NotFoundError:
+            return None
 
     def _arrive(self, step: int | None) -> None:
         self.position.step, self.position.scores, self.position.attempt = step, {}, None

@@ -19,7 +19,7 @@ from ckptreg._policy.layout import Layout, Match
 from ckptreg._policy.scores import get_entry, read_bests
 from ckptreg._run.catalog import INDEX, Catalog, File
 from ckptreg._run.header import Header, header_of
-from ckptreg._storage.sources import open_in
+from ckptreg._storage.sources import no_manifest, open_in
 from ckptreg._storage.store import Item, Store
 
 _OUR_PART = re.compile(r"[0-9a-f]{12}_\d+\.distcp")
@@ -58,7 +58,7 @@ class Scan:
 
     ``known`` is a writer's own catalog, which nothing but a person can have outdated. Without
     one, the index is a hint: a crash may have come between a file and its entry.
-    ``missed`` has the listed names that could not be opened; a writer may just have pruned them.
+    ``missed`` has the listed names that could not be opened, as when a writer is removing them.
     """
 
     def __init__(
@@ -148,10 +148,7 @@ class Scan:
                 self.missed.add(name)
                 shards = parts.keys() - {".metadata"}
                 if name in self.listed or not all(map(_OUR_PART.fullmatch, shards)):
-                    raise CorruptCheckpointError(
-                        f"{self._store.locate(name)} is a folder with no {MANIFEST}: it has lost "
-                        "that, or ckptreg did not write it."
-                    )
+                    raise no_manifest(self._store, name)
                 self.unfinished += [name] if shards else []
                 return
             with open_in(self._store, name, folder=item.folder) as contents:
@@ -163,6 +160,7 @@ class Scan:
             self.missed.add(name)
             return
         except CorruptCheckpointError as error:
+            self.missed |= {name} if item.folder else set()
             before = self.listed.get(name)
             step = before.step if before and match.step is None else match.step
             self.catalog.files[name] = replace(file, step=step, damage=str(error))

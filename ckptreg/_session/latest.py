@@ -32,7 +32,7 @@ def find_latest(
             with open_in(run.store, file.name, folder=file.folder) as contents:
                 contents.verify()
         except (CorruptCheckpointError, NotFoundError) as error:
-            # If a live writer has pruned it, the next look has neither the file nor this mark.
+            # If a live writer has moved on, the next look has neither the file nor this mark.
             run.files.mark_damaged(file, str(error))
         else:
             finding.warn_of_fallback(run, file)

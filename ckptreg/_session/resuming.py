@@ -61,7 +61,7 @@ class Resumer:
     options: StorageOptions
     skip: Iterable[str]
     strict: bool
-    _missed: File | None = None
+    _missed: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
@@ -124,15 +124,17 @@ class Resumer:
         return lead(self.ranks, self.directory, "resume", find)
 
     def _from_file(self, file: File, *, pin: bool) -> Resumed | None:
-        """None if a live writer has deleted the file since it was found."""
+        """None if a live writer has deleted or replaced the file since it was found."""
         store = self.directory.store
         open_it = partial(open_in, store, file.name, folder=file.folder)
         try:
             return self._restore(open_it, store.locate(file.name), file.step, file, pin=pin)
-        except NotFoundError:
-            if file == self._missed:  # It is still listed, so no writer is the cause.
+        except NotFoundError as error:
+            missed = (file.name, file.fingerprint)
+            if missed == self._missed:  # It is still listed, so no writer is the cause.
                 raise
-            self._missed = file
+            self._missed = missed
+            logger.info("Looking again, since the run may have moved on. %s", error)
             return None
 
     def _restore(

@@ -77,6 +77,10 @@ class RemoteStore(Store):
             file = self._fs.open(self._path(name), "rb", block_size=2**18)
         return Blob(_Guarded(file, lambda: self._doing("read", name)), self.locate(name), 2**24)
 
+    def read(self, name: str) -> bytes:
+        with self._doing("read", name):  # In one request, which no writer can come between.
+            return bytes(self._fs.cat_file(self._path(name)))
+
     def write(self, name: str, pieces: Iterable[Any], size_hint: int = 0) -> None:
         path, part = self._path(name), max(_PART, size_hint // _MAX_PARTS)
         with self._doing("write", name):
@@ -155,7 +159,9 @@ class RemoteStore(Store):
             text = f"{type(error).__name__}: {error}"
             for secret in self._secrets:
                 text = text.replace(secret, "***")
-            kind = NotFoundError if isinstance(error, FileNotFoundError) else StorageError
+            # s3fs says FileExpired of an object that has been replaced since it was opened.
+            gone = isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired"
+            kind = NotFoundError if gone else StorageError
             # The cause is left off, since a traceback would print it with any secret in it.
             raise kind(f"Could not {verb} {self.locate(name)}: {text}") from None
 

@@ -39,7 +39,7 @@ class Verification:
 class _Job(NamedTuple):
     source: str
     size: int
-    in_run: bool
+    run: str | None = None  # The run to look at again, if its writer takes the file away.
 
 
 def verify(
@@ -72,18 +72,20 @@ def verify(
         end = done + job.size
         if result := _check(job, storage_options, advance, finite=finite):
             results.append(result)
+        else:
+            jobs += _in_its_place(job, jobs, storage_options)
         advance(max(end - done, 0))
     return results
 
 
 def _jobs(source: str, options: StorageOptions) -> Iterator[_Job]:
     if not is_folder(source, options):
-        yield _Job(source, os.path.getsize(source) if os.path.isfile(source) else 0, False)
+        yield _Job(source, os.path.getsize(source) if os.path.isfile(source) else 0)
         return
     store = store_at(source, options)
     items = store.list()
     if MANIFEST in items and any(name.endswith(".distcp") for name in items):
-        yield _Job(source, sum(item.size for item in items.values()), False)
+        yield _Job(source, sum(item.size for item in items.values()))
         return
     run = Run(source, (), options)
     names = [
@@ -95,8 +97,19 @@ def _jobs(source: str, options: StorageOptions) -> Iterator[_Job]:
     if not names:
         raise NotFoundError(f"{store.locate()} has no checkpoints directly in it.")
     for name in sorted(names, key=lambda name: (len(name), name)):
-        link = items[name].target is not None
-        yield _Job(f"{source.rstrip('/')}/{name}", size_of(store, name, items[name]), not link)
+        path, link = f"{source.rstrip('/')}/{name}", items[name].target is not None
+        yield _Job(path, size_of(store, name, items[name]), None if link else source)
+
+
+def _in_its_place(missed: _Job, known: list[_Job], options: StorageOptions) -> list[_Job]:
+    """What the run has gained since it was listed, and a last try of a name that is still there."""
+    assert missed.run is not None
+    last_try, others = missed._replace(run=None), {job.source for job in known} - {missed.source}
+    try:
+        new = [job for job in _jobs(missed.run, options) if job.source not in others]
+    except CheckpointError:
+        return [last_try]  # Which reports it.
+    return [last_try if job.source == missed.source else job for job in new]
 
 
 def _check(
@@ -113,8 +126,8 @@ def _check(
 
                 counts = non_finite(contents)
     except CheckpointError as error:
-        if job.in_run and isinstance(error, NotFoundError):
-            return None  # A live run has pruned it since the listing.
+        if job.run and isinstance(error, NotFoundError):
+            return None  # A live run has pruned or replaced it since the listing.
         damaged = isinstance(error, CorruptCheckpointError)
         return Verification(path, "damaged" if damaged else "unreadable", str(error))
     if counts:

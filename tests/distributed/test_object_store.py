@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ckptreg
+from ckptreg._storage.remote import RemoteStore
 from support.runs import assert_same, fill, filled_with, snapshot, steps, train, training
 from support.s3 import KEY, SECRET, S3Server
 
@@ -46,6 +47,25 @@ def test_a_run_keeps_its_policy_in_a_store(plugin, background, expected, s3):
     best = f"s3://runs/{name}/{expected[0]}"
     ckptreg.load_weights(fresh["model"], best, storage_options=s3.options)
     assert filled_with(fresh) == 1
+
+
+@pytest.mark.parametrize("plugins", [[], ["ovsegmentor"]], ids=["copy", "only file"])
+def test_a_reader_follows_a_file_that_is_overwritten_after_it_is_opened(plugins, s3, monkeypatch):
+    name, state, fresh = f"overwritten{len(plugins)}", training(), training()
+    real, later = RemoteStore.open, [3, 2, 1]
+
+    def overwritten(store, file):
+        blob = real(store, file)
+        if store is not writer._directory.store and file == writer.layout.latest and later:
+            fill(state, later[-1])
+            writer.save(later.pop())
+        return blob
+
+    with opened(s3, name, state, plugins=plugins) as writer:
+        writer.save(0)
+        reader = opened(s3, name, fresh, plugins=plugins)
+        monkeypatch.setattr(RemoteStore, "open", overwritten)
+        assert (reader.resume().step, filled_with(fresh)) == (3, 3)
 
 
 def test_damage_and_going_back(s3):

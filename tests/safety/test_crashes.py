@@ -161,19 +161,24 @@ def test_a_file_replaced_by_one_of_its_size_is_not_taken_for_the_old_one(removed
 
 @pytest.mark.parametrize("best_removed", [False, True])
 @pytest.mark.parametrize("index", ["lost", "damaged"])
-def test_the_best_name_does_not_stay_on_an_unscored_replacement(index, best_removed, tmp_path):
+@pytest.mark.parametrize("restart", [False, True])
+def test_the_best_name_does_not_stay_on_an_unscored_replacement(
+    restart, index, best_removed, tmp_path
+):
     outcomes = set()
     with surroundings("default"):
         for number in itertools.count():
             directory = tmp_path / str(number)
-            with Run(directory) as run:
-                run.save(1, 0.5), run.save(2, 0.2)
+            run = Run(directory)
+            run.save(1, 0.5), run.save(2, 0.2)
+            if restart:
+                run.ckpt.close()
             path = directory / ".ckptreg.json"
             path.unlink() if index == "lost" else path.write_text("{")
             if best_removed:
                 (directory / "step_1.pth").unlink()
             with (
-                Run(directory) as run,
+                Run(directory) if restart else run as run,
                 faults.fault_at(number, faults.no_space) as reached,
                 contextlib.suppress(ckptreg.StorageError),
             ):

@@ -12,9 +12,13 @@ import torch
 import ckptreg
 import ckptreg.tools
 from ckptreg._storage.local import LocalStore
+from ckptreg._storage.remote import RemoteStore
 from support.faults import BEST, LAST, Run, fork, outcome, surroundings
 from support.reference import DATA
 from support.runs import filled_with, training
+
+SHARDED = DATA / "format1" / "sharded"
+pytestmark = pytest.mark.filterwarnings("ignore:.*from 2 ranks")
 
 
 def small():
@@ -22,7 +26,7 @@ def small():
 
 
 @contextmanager
-def overtaken(moments, write):
+def overtaken(moments, write, kind=LocalStore):
     """Call ``write`` before the reader's opens and listings with these numbers. Yield a count."""
     numbers, writing = itertools.count(), []
 
@@ -37,8 +41,8 @@ def overtaken(moments, write):
         return look
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalStore, "open", watched(LocalStore.open))
-        patch.setattr(LocalStore, "list", watched(LocalStore.list))
+        patch.setattr(kind, "open", watched(kind.open))
+        patch.setattr(kind, "list", watched(kind.list))
         yield numbers
 
 
@@ -109,32 +113,106 @@ def test_a_reader_gives_up_on_a_file_that_stays_listed_and_cannot_be_loaded(tmp_
             ckpt.resume()
 
 
-@pytest.mark.filterwarnings("ignore:.*from 2 ranks")
+def read(how, run):
+    """The name that one kind of reader gets from a copy of the frozen sharded run."""
+    if how == "verify":
+        (result,) = ckptreg.tools.verify(run)
+        assert result.status == "ok"
+        return os.path.basename(result.path)
+    if how == "find_latest":
+        return os.path.basename(ckptreg.find_latest(run))
+    state, plugins = small(), [{**BEST, "metric": "accuracy"}]
+    with ckptreg.Checkpointer(run, state, plugins=plugins) as ckpt:
+        resumed = ckpt.resume("best" if how == "best" else None)
+    assert resumed.step == filled_with(state)
+    return os.path.basename(resumed.path)
+
+
 @pytest.mark.parametrize("how", ["resume", "best", "find_latest", "verify"])
 def test_a_sharded_checkpoint_pruned_in_the_middle_of_a_read_is_not_damage(how, tmp_path):
-    frozen, found = DATA / "format1" / "sharded", set()
-
-    def read(run):
-        if how == "verify":
-            return all(result.sound for result in ckptreg.tools.verify(run))
-        if how == "find_latest":
-            return ckptreg.find_latest(run).name
-        state, best = small(), {**BEST, "metric": "accuracy"}
-        with ckptreg.Checkpointer(run, state, plugins=[best]) as ckpt:
-            return ckpt.resume("best" if how == "best" else None).step, filled_with(state)
-
+    found = set()
     for moment in itertools.count():
         run = tmp_path / str(moment)
-        shutil.copytree(frozen / "step_2.pth", run / "step_2.pth")
-        shutil.copy(frozen / ".ckptreg.json", run)
+        shutil.copytree(SHARDED / "step_2.pth", run / "step_2.pth")
+        shutil.copy(SHARDED / ".ckptreg.json", run)
 
         def write(run=run):
-            shutil.copytree(frozen / "step_3.pth", run / "step_3.pth")
+            shutil.copytree(SHARDED / "step_3.pth", run / "step_3.pth")
             shutil.rmtree(run / "step_2.pth")
 
         with overtaken([moment], write) as numbers:
-            found.add(read(run))
+            found.add(read(how, run))
         if next(numbers) <= moment:
             break
-    expected = {"verify": {True}, "find_latest": {"step_2.pth", "step_3.pth"}}
-    assert found == expected.get(how, {(2, 2), (3, 3)})
+    assert found == {"step_2.pth", "step_3.pth"}
+
+
+@pytest.mark.parametrize("how", ["named", "verify"])
+def test_nor_is_one_that_is_replaced_under_its_name(how, tmp_path):
+    found = set()
+    for moment in itertools.count():
+        run, state = tmp_path / str(moment), small()
+        shutil.copytree(SHARDED / "step_2.pth", run / "latest.pth")
+
+        def write(run=run):
+            shutil.rmtree(run / "latest.pth")
+            shutil.copytree(SHARDED / "step_3.pth", run / "latest.pth")
+
+        with overtaken([moment], write) as numbers:
+            if how == "verify":
+                found.add(read(how, run))
+            else:
+                with ckptreg.Checkpointer(run, state) as ckpt:
+                    found.add((ckpt.resume(run / "latest.pth").step, filled_with(state)))
+        if next(numbers) <= moment:
+            break
+    assert found == ({"latest.pth"} if how == "verify" else {(2, 2), (3, 3)})
+
+
+def test_but_a_lost_manifest_is_damage_to_every_reader(tmp_path):
+    run = shutil.copytree(SHARDED, tmp_path / "run", symlinks=True)
+    for step in (2, 3):
+        (run / f"step_{step}.pth" / "manifest.pth").unlink()
+    assert [result.status for result in ckptreg.tools.verify(run)] == ["ok", "damaged", "damaged"]
+    for how in ("resume", "find_latest"):
+        with pytest.warns(ckptreg.CheckpointWarning, match="no manifest"):
+            assert read(how, run) == "step_1.pth"
+
+
+@pytest.mark.parametrize("how", ["resume", "find_latest"])
+def test_a_store_whose_folders_change_behind_an_unchanged_listing(how, monkeypatch):
+    fs, real = pytest.importorskip("fsspec").filesystem("memory"), RemoteStore.list
+    # The newer name comes first, as step_10 does before step_9.
+    monkeypatch.setattr(RemoteStore, "list", lambda *args: dict(sorted(real(*args).items())[::-1]))
+    found = set()
+    for moment in itertools.count():
+        run = f"memory://overtaken_{how}_{moment}"
+        for path in SHARDED.glob("step_[23].pth/*"):
+            fs.pipe(f"{run}/{path.parent.name}/{path.name}", path.read_bytes())
+        fs.mv(f"{run}/step_3.pth/manifest.pth", f"{run}-manifest")
+
+        def write(run=run):
+            fs.mv(f"{run}-manifest", f"{run}/step_3.pth/manifest.pth")
+            fs.rm(f"{run}/step_2.pth/manifest.pth")
+
+        with overtaken([moment], write, RemoteStore) as numbers:
+            found.add(read(how, run))
+        if next(numbers) <= moment:
+            break
+    assert found == {"step_2.pth", "step_3.pth"}
+
+
+def test_a_listing_is_made_again_if_a_file_goes_while_it_is_made(tmp_path, monkeypatch):
+    real, steps = os.scandir, iter(range(1, 4))
+
+    @contextmanager
+    def scandir(path):
+        with real(path) as entries:
+            listed = list(entries)
+        if step := next(steps, None):
+            (tmp_path / str(step - 1)).rename(tmp_path / str(step))
+        yield listed
+
+    (tmp_path / "0").touch()
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert list(LocalStore(tmp_path).list()) == ["3"]
