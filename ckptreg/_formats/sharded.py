@@ -7,7 +7,7 @@ are. So the pickled ``.metadata`` beside it, which is there for torch, is never 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -51,6 +51,10 @@ class Shard:
 def table(dtype: str, shape: tuple[int, ...], shards: list[tuple[Any, ...]]) -> dict[str, Any]:
     """A manifest's entry for a tensor. Each shard is (start, shape, part, offset, size)."""
     return {TABLE: shards, "dtype": dtype, "shape": shape}
+
+
+def has_parts(names: Iterable[str]) -> bool:
+    return any(name.endswith(".distcp") for name in names)
 
 
 def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) -> Contents:

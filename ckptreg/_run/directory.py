@@ -227,10 +227,12 @@ class Directory:
         linked = name in self.catalog.links.values()
         if not linked and name not in self._listed:
             return
-        if linked and not self._stored_index():
+        index = self._stored_index()
+        if linked and not index:
             # With no index, a best link left on the new file would pass for a lost late score.
             self._write_index()
-        if index := self._stored_index():  # Without one, every file is opened.
+            index = self.catalog
+        if index:  # Without one, every file is opened.
             self.store.write(INDEX, [replace(index, replacing=index.replacing | {name}).dump()])
 
     def _stored_index(self) -> Catalog | None:

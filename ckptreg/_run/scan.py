@@ -145,11 +145,11 @@ class Scan:
         file = File(name, match.role, match.step, item.size, item.folder)
         try:
             if item.folder and MANIFEST not in (parts := self._store.list(name)):
-                self.missed.add(name)
                 shards = parts.keys() - {".metadata"}
                 if name in self.listed or not all(map(_OUR_PART.fullmatch, shards)):
                     raise no_manifest(self._store, name)
                 self.unfinished += [name] if shards else []
+                self.missed.add(name)
                 return
             with open_in(self._store, name, folder=item.folder) as contents:
                 header, data = header_of(contents), contents.data
@@ -160,7 +160,8 @@ class Scan:
             self.missed.add(name)
             return
         except CorruptCheckpointError as error:
-            self.missed |= {name} if item.folder else set()
+            if item.folder:
+                self.missed.add(name)
             before = self.listed.get(name)
             step = before.step if before and match.step is None else match.step
             self.catalog.files[name] = replace(file, step=step, damage=str(error))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
@@ -59,7 +59,7 @@ def open_source(source: Source, options: StorageOptions = None) -> Contents:
     store, name = split(source, options)
     if not store.is_folder(name):
         return open_in(store, name, folder=False)
-    if sharded.MANIFEST not in (names := store.list(name)) and not _has_parts(names):
+    if sharded.MANIFEST not in (names := store.list(name)) and not sharded.has_parts(names):
         raise NotFoundError(
             f"{store.locate(name)} is a directory, not a checkpoint. Name a file in it; it has "
             f"{listing(sorted(n for n in names if not n.startswith('.')))}."
@@ -73,7 +73,7 @@ def open_in(store: Store, name: str, *, folder: bool) -> Contents:
     try:
         manifest = detect.parse(store.open(f"{name}/{sharded.MANIFEST}"))
     except NotFoundError as error:
-        if sharded.MANIFEST not in (names := store.list(name)) and _has_parts(names):
+        if sharded.MANIFEST not in (names := store.list(name)) and sharded.has_parts(names):
             raise no_manifest(store, name) from error
         raise
     return sharded.assemble(manifest, str(store.locate(name)), lambda p: store.open(f"{name}/{p}"))
@@ -84,7 +84,3 @@ def no_manifest(store: Store, name: str) -> CorruptCheckpointError:
         f"{store.locate(name)} is a folder with no {sharded.MANIFEST}: it has lost that, or "
         "ckptreg did not write it."
     )
-
-
-def _has_parts(names: Iterable[str]) -> bool:
-    return any(name.endswith(".distcp") for name in names)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, without_secrets
-from ckptreg._formats.sharded import MANIFEST
+from ckptreg._formats.sharded import MANIFEST, has_parts
 from ckptreg._run.header import header_of
 from ckptreg._storage.sources import Source, StorageOptions, as_text, open_source, store_at
 from ckptreg.tools._layouts import SUFFIXES
@@ -84,7 +84,7 @@ def _jobs(source: str, options: StorageOptions) -> Iterator[_Job]:
         return
     store = store_at(source, options)
     items = store.list()
-    if MANIFEST in items and any(name.endswith(".distcp") for name in items):
+    if MANIFEST in items and has_parts(items):
         yield _Job(source, sum(item.size for item in items.values()))
         return
     run = Run(source, (), options)

@@ -12,7 +12,7 @@ import torch
 
 import ckptreg
 from support.reference import DATA
-from support.runs import fill, filled_with, names, steps, train, training
+from support.runs import fill, filled_with, names, small, steps, train, training
 
 BEST = {"type": "keep_best", "metric": "accuracy", "mode": "max"}
 MM_LAYOUT = ckptreg.Layout(
@@ -36,10 +36,6 @@ RUNS = {
     "xclip": {"plugins": ["xclip"]},
     "vificlip": {"plugins": ["vificlip"]},
 }
-
-
-def small():
-    return training(torch.nn.Linear(2, 3))
 
 
 def write_run(directory, state, options):

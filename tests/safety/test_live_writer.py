@@ -7,7 +7,6 @@ import signal
 from contextlib import contextmanager
 
 import pytest
-import torch
 
 import ckptreg
 import ckptreg.tools
@@ -15,14 +14,10 @@ from ckptreg._storage.local import LocalStore
 from ckptreg._storage.remote import RemoteStore
 from support.faults import BEST, LAST, Run, fork, outcome, surroundings
 from support.reference import DATA
-from support.runs import filled_with, training
+from support.runs import filled_with, small
 
 SHARDED = DATA / "format1" / "sharded"
 pytestmark = pytest.mark.filterwarnings("ignore:.*from 2 ranks")
-
-
-def small():
-    return training(torch.nn.Linear(2, 3))
 
 
 @contextmanager
@@ -74,7 +69,7 @@ def test_a_reader_beside_a_live_writer_never_goes_backwards(policy, tmp_path):
 def test_a_reader_whose_listing_is_overtaken_finds_the_new_file(tmp_path, monkeypatch):
     real = LocalStore.list
 
-    def overtaken(store, folder=""):
+    def outdated(store, folder=""):
         monkeypatch.setattr(LocalStore, "list", real)
         items = real(store, folder)
         writer.save(2)
@@ -83,7 +78,7 @@ def test_a_reader_whose_listing_is_overtaken_finds_the_new_file(tmp_path, monkey
     with Run(tmp_path, "softgroup") as writer:
         writer.save(0)
         reader = Run(tmp_path, "softgroup")
-        monkeypatch.setattr(LocalStore, "list", overtaken)
+        monkeypatch.setattr(LocalStore, "list", outdated)
         assert reader.resume() == (2, 2)
 
 

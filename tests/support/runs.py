@@ -23,6 +23,11 @@ def training(model=None):
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.1)}
 
 
+def small():
+    """The state that the frozen runs in format 1 hold."""
+    return training(torch.nn.Linear(2, 3))
+
+
 def train(state):
     """One optimizer step that changes every parameter, each in its own way."""
     state["optimizer"].zero_grad()
