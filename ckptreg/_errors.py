@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import difflib
 import logging
-import re
 import warnings
 from collections.abc import Iterable
 
+from ckptreg._secrets import scrub
+
 logger = logging.getLogger("ckptreg")
 logger.addHandler(logging.NullHandler())
-
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[\w/])\?[\w.%-]+=[^\s'\"]*")
 
 
 class CheckpointError(Exception):
@@ -31,6 +30,10 @@ class PluginError(CheckpointError):
 
 class CorruptCheckpointError(CheckpointError):
     """A file is damaged, or is not a checkpoint."""
+
+
+class DivergedError(CheckpointError):
+    """A run has diverged, and has no checkpoint from which it could usefully go on."""
 
 
 class MismatchError(CheckpointError):
@@ -57,11 +60,19 @@ class DirectoryBusyError(CheckpointError):
 
 
 class Preempted(SystemExit):
-    """A signal asked the job to stop, and ``step`` is safely saved. Uncaught, it exits with 0."""
+    """A signal asked the job to stop. Uncaught, it exits with 128 plus the signal's number.
 
-    def __init__(self, step: int, signal: int) -> None:
-        super().__init__(0)
+    Attributes:
+        step: The last step that is safely saved, or None if there is none.
+        signal: The signal's number.
+    """
+
+    def __init__(self, step: int | None, signal: int) -> None:
+        super().__init__(128 + signal)
         self.step, self.signal = step, signal
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.step, self.signal)
 
 
 class CheckpointWarning(UserWarning):
@@ -82,8 +93,7 @@ def printable(text: object) -> str:
 
 def without_secrets(text: object) -> str:
     """Cut the passwords and query strings out of any URLs."""
-    text = str(text)
-    return _URL_SECRETS.sub("", text) if "://" in text else text
+    return scrub(text)
 
 
 def listing(names: Iterable[object], limit: int = 6) -> str:

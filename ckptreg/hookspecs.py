@@ -9,7 +9,7 @@ Resume:  find -> verify -> remap_keys -> on_resume -> check everything -> apply
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -36,8 +36,13 @@ def should_keep(checkpoint: Checkpoint, history: History) -> bool | None:
 
 
 @_hookspec
-def on_save(payload: MutableMapping[str, Any], checkpoint: Checkpoint, history: History) -> None:
-    """Add to or replace what is about to be written. Change no tensor in place."""
+def on_save(
+    payload: MutableMapping[str, Any],
+    checkpoint: Checkpoint,
+    history: History,
+    mark: Callable[[str], None],
+) -> None:
+    """Edit what is about to be written, or call ``mark(reason)``. Change no tensor in place."""
 
 
 @_hookspec

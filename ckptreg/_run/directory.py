@@ -112,6 +112,10 @@ class Directory:
         draft.header.home = home_of(self.store)
         return draft
 
+    def marked(self, draft: Draft, reason: str) -> Draft:
+        """The same save as a marked one, which may have another name. Nothing is written."""
+        return replace(draft, header=replace(draft.header, mark=reason))
+
     def note(self, draft: Draft) -> None:
         """Keep the scores of a step that turned out not to need a file."""
         step, catalog = draft.header.step, draft.catalog

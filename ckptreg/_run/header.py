@@ -28,6 +28,7 @@ class Header:
     abandons: dict[str, str] = field(default_factory=dict)
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     pins: list[int] = field(default_factory=list)
+    mark: str = ""
     keys: dict[str, str] = field(default_factory=dict)
     key_prefix: str = ""
     state: dict[str, Any] = field(default_factory=dict)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ckptreg._errors import CheckpointError, ConfigError, DirectoryBusyError, Preempted, logger
 from ckptreg._policy.history import Checkpoint, History, Track
@@ -49,6 +50,7 @@ class Checkpointer:
         distributed: False for a process that works alone although there is a process group.
         timeout: Seconds for which a rank waits for another.
         lock_timeout: Seconds for which a save waits for another writer to finish.
+        check_finite: False to take a checkpoint as sound although the model is NaN or infinite.
         translator: For adapters to other trainers.
     """
 
@@ -67,6 +69,7 @@ class Checkpointer:
         distributed: bool = True,
         timeout: float = 1800.0,
         lock_timeout: float = 0.0,
+        check_finite: bool = True,
         translator: Translator | None = None,
     ) -> None:
         registry = Plugins(plugins)
@@ -81,7 +84,15 @@ class Checkpointer:
         self._background.join_all()
         self._closed: CheckpointError | None = None
         self._directory = Directory(store, registry, layout, adopt=adopt, take_over=self._give_way)
-        self._builder = PayloadBuilder(self._state, self._directory, translator)
+        self._new_builder = partial(
+            PayloadBuilder,
+            self._state,
+            self._directory,
+            translator,
+            check_finite=check_finite,
+            storage_options=storage_options,
+        )
+        self._builder = self._new_builder()
         self._cadence = Cadence(preemption, every_minutes)
         weakref.finalize(self, self._cadence.close)  # Or its handlers would swallow signals.
 
@@ -108,7 +119,7 @@ class Checkpointer:
         """Follow one more score, for a trainer that learns its name only at a first validation."""
         self._ready()
         self._directory.tracks.append(track)
-        self._builder = PayloadBuilder(self._state, self._directory, self._translator)
+        self._builder = self._new_builder()
         self._directory.refresh()
 
     def explain(self) -> list[Verdict]:
@@ -124,6 +135,8 @@ class Checkpointer:
         init_key: str | Mapping[str, str] | None = None,
         skip: Iterable[str] = (),
         strict: bool = True,
+        min_coverage: float | None = None,
+        settings: Literal["new", "stored"] | None = None,
         pin: bool = True,
     ) -> Resumed:
         """Load ``source``, else the newest sound checkpoint, else ``init_from``, else nothing.
@@ -134,13 +147,25 @@ class Checkpointer:
             init_key: The entry of those files that holds the weights: one, or one for each module.
             skip: Names in the state to leave alone; ``"rng"`` is the random generators.
             strict: False to load what fits, and report the rest instead of raising.
+            min_coverage: The least share of a module's elements that a warm start must fill. It
+                replaces the default check, so it can lower the bar as well as raise it.
+            settings: Which settings win if an optimizer or a scheduler was built with others than
+                the stored run's: ``"new"`` or ``"stored"``. By default that raises.
             pin: Whether a ``source`` in this directory is pinned.
         """
         self._ready()
         self._background.join_all()
         sources = warm_sources(init_from, self._state)
         resumer = Resumer(
-            self._directory, self._state, self._ranks, self._translator, self._options, skip, strict
+            self._directory,
+            self._state,
+            self._ranks,
+            self._translator,
+            self._options,
+            skip=skip,
+            strict=strict,
+            min_coverage=min_coverage,
+            settings=settings,
         )
         if source is not None:
             return resumer.from_source(source, pin=pin)

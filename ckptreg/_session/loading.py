@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -22,7 +22,7 @@ from ckptreg._policy.weights import PURPOSES, Purpose
 from ckptreg._run.header import header_of
 from ckptreg._session.opened import Opened
 from ckptreg._state.fit import Fit
-from ckptreg._state.modules import ModuleLoad
+from ckptreg._state.modules import ModuleLoad, check_min_coverage
 from ckptreg._state.plain import Flattener
 from ckptreg._state.remapping import Remapped
 from ckptreg._storage.sources import Source, StorageOptions, open_source, split
@@ -56,7 +56,7 @@ def load_weights(
     key: str | None = None,
     strict: bool = True,
     dry_run: bool = False,
-    min_coverage: float = 0.0,
+    min_coverage: float | None = None,
     storage_options: StorageOptions = None,
 ) -> LoadReport:
     """Load the weights in anyone's file into a model, all or nothing.
@@ -75,8 +75,38 @@ def load_weights(
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"load_weights takes the model first, not a {type(model).__name__}.")
-    if not 0 <= min_coverage <= 1:
-        raise ConfigError(f"min_coverage is a share from 0 to 1, not {min_coverage!r}.")
+    check_min_coverage(min_coverage)
+    return load_module(
+        model,
+        source,
+        plugins=plugins,
+        purpose=purpose,
+        key=key,
+        strict=strict,
+        dry_run=dry_run,
+        min_coverage=min_coverage,
+        storage_options=storage_options,
+    )
+
+
+def load_module(
+    model: nn.Module,
+    source: Source | Mapping[str, Any],
+    *,
+    plugins: Iterable[PluginSpec],
+    purpose: Purpose,
+    key: str | None = None,
+    strict: bool = True,
+    dry_run: bool = False,
+    min_coverage: float | None = None,
+    storage_options: StorageOptions = None,
+    accept: Callable[[LoadReport], None] = lambda report: None,
+) -> LoadReport:
+    """``load_weights`` for an adapter with rules of its own.
+
+    ``accept`` gets the report once the module's own loading code has run. If it raises, the model
+    is left as it was.
+    """
     registry = _plugins(plugins, purpose)
     with _open(source, storage_options) as contents:
         file = Opened(contents, Layout())
@@ -88,7 +118,8 @@ def load_weights(
         if rehearse:
             load.attempt(undo)
         report = load.fit.report()
-        if report.coverage < min_coverage:
+        accept(report)
+        if report.coverage < (min_coverage or 0):
             raise MismatchError(f"Less than {min_coverage:.0%} of the model is filled by {report}")
         if dry_run:
             return report

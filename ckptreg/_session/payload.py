@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, listing, warn
+from ckptreg._errors import ConfigError, PluginError, listing, warn
 from ckptreg._formats.encoding import Encoded
 from ckptreg._formats.stored import leaves, map_leaves
 from ckptreg._policy.scores import entry_path, put_entry, write_bests
 from ckptreg._run.directory import Directory
 from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY
+from ckptreg._secrets import scrub_data
 from ckptreg._session.translator import Translator
-from ckptreg._state import rng
+from ckptreg._state import divergence, rng
 from ckptreg._state.live import LiveState
 from ckptreg._state.plain import Flattener
 from ckptreg._state.shards import block_of, is_sharded
@@ -29,16 +30,37 @@ _PER_RANK_BYTES = 2**20
 
 @dataclass
 class Payload:
-    """A file's entries, less its header. Tensors are still the live ones."""
+    """A file's entries, less its header. Tensors are still the live ones.
+
+    ``marks`` are the plugins' reasons to mark the checkpoint. ``watched`` are the tensors that
+    may give one more.
+    """
 
     entries: dict[str, Any]
     sharded: bool
     mine: dict[str, Any]
+    marks: list[str]
+    watched: list[divergence.Watched]
+
+    def mark(self) -> str | None:
+        """Why the checkpoint is unfit to resume, if it is. This reads the model's tensors."""
+        return "; ".join(filter(None, [divergence.diverged(self.watched), *self.marks])) or None
 
 
 class PayloadBuilder:
-    def __init__(self, state: LiveState, run: Directory, translator: Translator | None) -> None:
-        self._state, self._translator = state, translator
+    def __init__(
+        self,
+        state: LiveState,
+        run: Directory,
+        translator: Translator | None,
+        *,
+        check_finite: bool,
+        storage_options: Mapping[str, Any] | None,
+    ) -> None:
+        self._state, self._translator, self._options = state, translator, storage_options
+        self._checked = state.modules if check_finite else {}
+        for module in self._checked.values():
+            divergence.remember_start(module)
         self._plugins, self._tracks = run.plugins, run.tracks
         self._layout = layout = run.layout
         entries = [entry for track in self._tracks for entry in track.entries]
@@ -63,15 +85,16 @@ class PayloadBuilder:
         flattener = Flattener([*live.objects, *live.plugins])
         state, header.state = live.capture(many_ranks=many_ranks)
         # Flattened first, so that plugins edit containers of their own and not the live objects'.
-        payload = flattener.payload({**state, **extra})
-        if live.modules and (loose := live.unsaved_parameters(header.state, payload)):
-            warn(f"{listing(loose)} trains a parameter that is not saved. Put its module in state.")
+        payload = flattener.payload(state) | scrub_data(flattener.payload(extra), self._options)
+        header.state = Flattener().payload(header.state)
+        marks: list[str] = []
         write_bests(payload, self._tracks, draft.history, header.step)
         if self._plugins.implements("on_save"):
             arguments = {"checkpoint": draft.checkpoint, "history": draft.history}
-            self._plugins.notify("on_save", payload=payload, **arguments)
+            self._plugins.notify("on_save", payload=payload, mark=_marker(marks), **arguments)
             payload = flattener.payload(payload)
         header.plugins = flattener.payload({n: p.state_dict() for n, p in live.plugins.items()})
+        watched = divergence.watched(self._checked, payload)
         own = {name: payload[name] for name in live.others if many_ranks and name in payload}
         entries = self._in_file_terms(payload, header.step)
         if self._translator:
@@ -86,7 +109,7 @@ class PayloadBuilder:
         mine["samples"] = {name: _sample(v) for name, v in own.items() if not _is_small(v)}
         if own := {n: map_leaves(v, _on_cpu) for n, v in own.items() if n not in mine["samples"]}:
             mine.update(state=own, notes=[note for note in flattener.notes if note[0][0] in own])
-        return Payload(entries, flattener.sharded, mine)
+        return Payload(entries, flattener.sharded, mine, marks, watched)
 
     def _in_file_terms(self, payload: dict[str, Any], step: int) -> dict[str, Any]:
         layout = self._layout
@@ -104,6 +127,15 @@ class PayloadBuilder:
         if layout.step_key:
             put_entry(entries, layout.step_key, step)
         return entries
+
+
+def _marker(marks: list[str]) -> Callable[[str], None]:
+    def mark(reason: str) -> None:
+        if not isinstance(reason, str) or not reason:
+            raise PluginError(f"mark takes the reason as text, not {reason!r}.")
+        marks.append(reason)
+
+    return mark
 
 
 def merge_ranks(parts: list[dict[str, Any] | None]) -> list[dict[str, Any] | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from ckptreg._errors import MismatchError, listing, suggestion, warn
 from ckptreg._policy.plan import ResumePlan
@@ -33,8 +33,10 @@ class Restoration(Transaction):
         ranks: Ranks,
         *,
         strict: bool,
+        settings: Literal["new", "stored"] | None,
     ) -> None:
         super().__init__()
+        self._settings = settings
         self._file, self._state, self._plan, self._strict = file, state, plan, strict
         self.used: set[str] = set()
         generators_before = rng.capture()

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ckptreg._errors import (
     ConfigError,
@@ -33,7 +32,7 @@ from ckptreg._session.ranks import Ranks
 from ckptreg._session.restoring import RNG, Restoration
 from ckptreg._session.translator import Translator
 from ckptreg._state.live import LiveState
-from ckptreg._state.modules import ModuleLoad
+from ckptreg._state.modules import ModuleLoad, check_min_coverage
 from ckptreg._state.transaction import Transaction
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, open_in, open_source
 
@@ -61,10 +60,15 @@ class Resumer:
     options: StorageOptions
     skip: Iterable[str]
     strict: bool
+    min_coverage: float | None
+    settings: Literal["new", "stored"] | None
     _missed: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
+        check_min_coverage(self.min_coverage)
+        if self.settings not in (None, "new", "stored"):
+            raise ConfigError(f"settings must be 'new' or 'stored', not {self.settings!r}.")
         names = [*self.state.objects, *self.state.plugins, RNG]
         for name in self.skip:
             if name not in names:
@@ -110,6 +114,7 @@ class Resumer:
                         "init",
                         name=name,
                         strict=self.strict,
+                        min_coverage=self.min_coverage,
                     )
                     load.check()
 
@@ -157,7 +162,13 @@ class Resumer:
                 bests = {} if listed else read_bests(contents.data, directory.tracks)
                 plan = self._plan(file, step, bests, listed=listed is not None)
                 restoration = Restoration(
-                    file, self.state, directory.plugins, plan, self.ranks, strict=self.strict
+                    file,
+                    self.state,
+                    directory.plugins,
+                    plan,
+                    self.ranks,
+                    strict=self.strict,
+                    settings=self.settings,
                 )
                 if step is None and plan.next_step == layout.first_step and self.strict:
                     raise MismatchError(
@@ -190,10 +201,7 @@ class Resumer:
         return ResumePlan(next_step, metrics, step, tuple(self.state.objects), history, skipped)
 
     def _apply(self, transaction: Transaction) -> None:
-        with ExitStack() as undo:
-            self.ranks.together("resume.attempt", lambda: transaction.attempt(undo))
-            undo.pop_all()
-        transaction.commit()
+        transaction.apply(partial(self.ranks.together, "resume.attempt"))
 
 
 def warm_sources(

@@ -57,8 +57,8 @@ class Save:
             payload = builder.build(self.draft, self._extra, many_ranks=ranks.size > 1)
             if snapshotter and (ranks.rank == 0 or payload.sharded):
                 header = self.draft.header
-                payload.entries, header.plugins = snapshotter.take(
-                    (payload.entries, header.plugins)
+                payload.entries, payload.watched, header.state, header.plugins = snapshotter.take(
+                    (payload.entries, payload.watched, header.state, header.plugins)
                 )
             self._payload = payload
             return payload.mine
@@ -100,6 +100,8 @@ class Save:
         if payload is None:
             lead(self._ranks, directory, "save.write", lambda: directory.note(draft))
             return None
+        if self._ranks.rank == 0 and not payload.sharded and (reason := payload.mark()):
+            self.draft = directory.marked(draft, reason)
         commit = self._sharded(payload) if payload.sharded else self._whole(payload)
         checkpoint: Checkpoint = lead(self._ranks, directory, "save.write", commit)
         logger.info("Saved step %d to %s", checkpoint.step, checkpoint.path)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from ckptreg import _torch_private
-from ckptreg._errors import MismatchError, listing, warn
+from ckptreg._errors import ConfigError, MismatchError, listing, warn
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED
 from ckptreg._policy.weights import Purpose
@@ -21,6 +21,11 @@ from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
 from ckptreg._state.shards import local
 from ckptreg._state.wrappers import Unwrapped
+
+
+def check_min_coverage(share: float | None) -> None:
+    if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
+        raise ConfigError(f"min_coverage is a share from 0 to 1, not {share!r}.")
 
 
 class ModuleLoad:
@@ -41,7 +46,9 @@ class ModuleLoad:
         *,
         name: str = "model",
         strict: bool = True,
+        min_coverage: float | None = None,
     ) -> None:
+        self._min_coverage = min_coverage
         if isinstance(module, AveragedModel) and "n_averaged" not in stored:
             module = module if purpose == "resume" else module.module  # A plain model's weights.
         self._module, self._purpose, self._strict = Unwrapped(module), purpose, strict

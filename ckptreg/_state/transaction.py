@@ -42,6 +42,13 @@ class Transaction:
         """Plan a look at what the loads so far have done."""
         self._steps.append(lambda _: check())
 
+    def apply(self, on_all_ranks: Callable[[Callable[[], None]], object]) -> None:
+        """Do it all, or nothing. ``on_all_ranks`` calls a function, and raises if any rank did."""
+        with ExitStack() as undo:
+            on_all_ranks(lambda: self.attempt(undo))
+            undo.pop_all()
+        self.commit()
+
     def attempt(self, undo: ExitStack) -> None:
         for step in [*self._steps, *(load.attempt for load in self.modules.values())]:
             step(undo)
