@@ -19,7 +19,7 @@ from ckptreg._formats import zip_frames
 from ckptreg._formats.blob import Record
 from ckptreg._formats.contents import reading
 from ckptreg._formats.stored import ITEM_SIZES, TYPE_NAMES, Inert, StoredTensor, TorchValue
-from ckptreg._formats.tensors import TensorReader, memory_of
+from ckptreg._formats.tensors import TensorReader, memory_of, memory_start
 
 _PIECE = 2**19  # Small enough to stay in the processor's cache between checksum and copy.
 _STAGED = 2**23  # How much of a tensor is brought to the CPU, or made contiguous, at a time.
@@ -127,7 +127,7 @@ class _Pickler(pickle.Pickler):
             data = self._record(id(value), value, size, value.dtype)
             stride = torch.empty(value.shape, device="meta").stride()
         else:  # Tied weights are written once, and stay tied.
-            place = (value.device, value.data_ptr(), size, value.dtype)
+            place = (memory_start(value) or id(value), size)
             data, stride = self._record(place, ordered, size, value.dtype), value.stride()
         return self._view(data, value.dtype, 0, tuple(value.shape), stride)
 

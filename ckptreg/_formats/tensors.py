@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import add, sub
 from typing import Any
@@ -28,6 +28,40 @@ from ckptreg._formats.stored import (
 _HUGE_PAGE = 2**21
 _WORTH_A_THREAD = 2**18
 _LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
+# Lazy devices, such as XLA, give many tensors one pointer. Other vendors' make no promise.
+_ADDRESSABLE = frozenset(["cpu", "cuda", "xpu", "mps"])
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def memory_key(tensor: torch.Tensor) -> Hashable | None:
+    """A key that two live tensors share only if they are the same view of the same memory.
+
+    It is None where that cannot be known: for a subclass other than ``Parameter``, for a sparse,
+    nested, quantized or empty tensor, and on a device without data pointers. Two Nones are no
+    sign of a tie. Memory is used again once it is freed, so keep the tensor with its key.
+    """
+    start = memory_start(tensor)
+    if start is None:
+        return None
+    return (start, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+
+
+def memory_start(tensor: torch.Tensor) -> Hashable | None:
+    """The part of ``memory_key`` that tells where the first element is, and its dtype."""
+    if type(tensor) not in _ORDINARY or tensor.layout != torch.strided:
+        return None
+    device = tensor.device
+    if device.type not in _ADDRESSABLE or tensor.is_quantized or tensor.is_nested:
+        return None
+    try:
+        pointer = tensor.data_ptr()
+    except RuntimeError:  # A wrapper made by `torch.func` has no storage.
+        return None
+    # On MPS a pointer is a buffer's handle plus an offset, so only the two together are unique.
+    offset = tensor.storage_offset()
+    if pointer <= offset * tensor.element_size():  # There is no memory behind it.
+        return None
+    return (device, pointer, offset, tensor.dtype)
 
 
 def memory_of(tensor: torch.Tensor, size: int) -> memoryview:

@@ -19,6 +19,8 @@ from torch import nn
 
 import ckptreg
 from ckptreg._formats import sharded
+from ckptreg._formats.tensors import memory_key
+from support.faults import fork, outcome
 from support.runs import assert_same, network, python, snapshot
 
 
@@ -99,6 +101,38 @@ def test_every_dtype_both_ways(dtype, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_only_the_same_view_of_the_same_memory_has_the_same_key():
+    weight = nn.Parameter(torch.ones(2, 2, dtype=torch.complex64))
+    plain = weight.detach()
+    assert memory_key(weight) == memory_key(plain) == memory_key(plain[:]) is not None
+    views = [plain, plain.t(), plain[0], plain[1], plain.conj(), plain.view(torch.int64)]
+    assert len({memory_key(tensor) for tensor in [*views, plain.clone()]}) == 7
+    freed = torch.ones(4)[1:]
+    freed.untyped_storage().resize_(0)
+    unknown = [
+        freed,
+        torch.ones(0),
+        torch.ones(4, device="meta")[1:],
+        torch.eye(2).to_sparse(),
+        torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8),
+        plain.as_subclass(type("Subclass", (torch.Tensor,), {})),
+    ]
+    assert [memory_key(tensor) for tensor in unknown] == [None] * 6
+
+
+def test_tensors_on_a_device_without_pointers_are_not_taken_for_tied(tmp_path):
+    def job():  # In a process of its own, since the backend cannot be started twice.
+        backend.init()
+        rows = torch.arange(12.0).view(4, 3)
+        first, second = rows[:2].to("lazy"), rows[2:].to("lazy")
+        ckptreg.write({"a": first, "b": second, "c": first[1], "d": second[1]}, tmp_path / "x.pth")
+        expected = {"a": rows[:2], "b": rows[2:], "c": rows[1], "d": rows[3]}
+        assert_same(ckptreg.read(tmp_path / "x.pth"), expected)
+
+    backend = pytest.importorskip("torch._lazy.ts_backend")
+    assert outcome(fork(job)) == 0
+
+
 def test_sparse_and_quantized_tensors_both_ways(tmp_path):
     dense = torch.tensor([[0.0, 1], [2, 0]])
     data = {
