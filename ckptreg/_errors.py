@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import logging
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -11,6 +13,9 @@ from ckptreg._secrets import scrub
 
 logger = logging.getLogger("ckptreg")
 logger.addHandler(logging.NullHandler())
+
+# The core, the plugins that come with it, and the frames that its `with` blocks run through.
+_OURS = re.compile(r"(ckptreg(_(compat|ovsegmentor|softgroup|swin|xclip))?|contextlib)(\.|$)")
 
 
 class CheckpointError(Exception):
@@ -83,7 +88,15 @@ def warn(message: str) -> None:
     """Warn the caller, and put the same words in the log."""
     message = _cleaned(message)
     logger.warning("%s", message)
-    warnings.warn(message, CheckpointWarning, stacklevel=2)
+    warnings.warn(message, CheckpointWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The ``stacklevel``, as seen from ``warn``, of the first frame that is not ckptreg's."""
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_back and _OURS.match(frame.f_globals.get("__name__", "")):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def printable(text: object) -> str:
@@ -118,4 +131,4 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
 
 
 def _cleaned(message: str) -> str:
-    return "\n".join(map(printable, without_secrets(message).split("\n")))
+    return "\n".join(map(printable, scrub(message).split("\n")))

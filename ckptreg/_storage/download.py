@@ -17,10 +17,10 @@ from ckptreg._errors import (
     NotFoundError,
     StorageError,
     logger,
-    without_secrets,
 )
 from ckptreg._formats import detect
 from ckptreg._formats.blob import Blob
+from ckptreg._secrets import scrub
 
 # torch hub's `name-<sha256 prefix>.ext`, less the step counts and dates that look like one.
 _HASH = re.compile(r"-(?!20[0-4]\d[01]\d[0-3]\d|0000\d*\.)([a-f0-9]{8,64})\.")
@@ -57,7 +57,7 @@ def open_url(url: str) -> Blob:
 def _download(url: str, path: Path, expected: str) -> None:
     import torch.hub
 
-    logger.info("Downloading %s to %s", without_secrets(url), path)
+    logger.info("Downloading %s to %s", scrub(url), path)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         torch.hub.download_url_to_file(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), str(partial))
@@ -74,7 +74,7 @@ def _download(url: str, path: Path, expected: str) -> None:
 
 
 def _open(path: Path, url: str) -> Blob:
-    return Blob(path.open("rb", buffering=0), without_secrets(url))
+    return Blob(path.open("rb", buffering=0), scrub(url))
 
 
 def _has_hash(path: Path, expected: str) -> bool:

@@ -120,7 +120,7 @@ class LocalStore(Store):
             else:
                 path.unlink(missing_ok=True)
 
-    def claim(self, take_over: Callable[[], None]) -> None:
+    def claim(self, take_over: Callable[[], None] | None) -> None:
         with self._doing("write in", ""):
             _make_folder(self._root)
             self._lock.acquire(take_over, self.patience)

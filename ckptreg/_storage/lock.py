@@ -28,20 +28,20 @@ class DirectoryLock:
         self._path = path
         self._lock: filelock.BaseFileLock | None = None
         self._inode: int | None = None
-        self._take_over: Callable[[], None] = self.release
+        self._take_over: Callable[[], None] | None = None
 
-    def acquire(self, take_over: Callable[[], None], patience: float) -> None:
+    def acquire(self, take_over: Callable[[], None] | None, patience: float) -> None:
         key = (os.getpid(), self._path.resolve())
         holder = _HOLDERS.get(key)
         if holder is self and self._inode == self._present():
             return
-        if holder is not None and holder is not self:
+        if take_over and holder is not None and holder is not self and holder._take_over:
             holder._take_over()  # Notebooks and crashed trainers leave unclosed ones behind.
         self.release()
         self._lock = self._try(patience + _PATIENCE)
         if self._lock is None:
             raise DirectoryBusyError(
-                f"Another process is writing checkpoints in {self._path.parent}. Stop it, or give "
+                f"Another run is writing checkpoints in {self._path.parent}. Stop it, or give "
                 "this run a directory of its own."
             )
         if not self._lock.is_locked:
@@ -53,7 +53,7 @@ class DirectoryLock:
             del _HOLDERS[key]
         if self._lock is not None:
             self._lock.release()
-        self._lock, self._take_over = None, self.release
+        self._lock, self._take_over = None, None
 
     def is_free(self) -> bool:
         if self._lock is not None or not self._path.exists():

@@ -6,7 +6,6 @@ writer leaves its mark, and an older one that finds the mark changed stops.
 
 from __future__ import annotations
 
-import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,22 +18,21 @@ from ckptreg._errors import (
     NotFoundError,
     StorageError,
     logger,
-    without_secrets,
 )
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.limits import MalformedError
 from ckptreg._formats.sharded import MANIFEST
+from ckptreg._secrets import scrub
 from ckptreg._storage.store import LOCK, Item, Store
 
 _PART = 2**23
 _MAX_PARTS = 9000  # S3 takes 10,000.
-_SECRET = re.compile("key|secret|token|pass|credential|auth|connection|signature", re.IGNORECASE)
 
 
 class RemoteStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._url = without_secrets(url).rstrip("/")
-        self._secrets = [*_secrets(options), *re.findall(r"://[^/:@]*:([^/]+)@", url)]
+        self._url = scrub(url).rstrip("/")
+        self._options = {**options, "url": url}
         self._mark: bytes | None = None
         try:
             import fsspec
@@ -129,7 +127,7 @@ class RemoteStore(Store):
             except NotFoundError:
                 logger.debug("%s had already gone", self.locate(path))
 
-    def claim(self, take_over: Callable[[], None]) -> None:
+    def claim(self, take_over: Callable[[], None] | None) -> None:
         if self._mark is None:
             mark = uuid.uuid4().hex.encode()
             self.write(LOCK, [mark])
@@ -156,9 +154,7 @@ class RemoteStore(Store):
         except (CheckpointError, MalformedError):
             raise
         except Exception as error:  # Each driver has exceptions of its own.
-            text = f"{type(error).__name__}: {error}"
-            for secret in self._secrets:
-                text = text.replace(secret, "***")
+            text = scrub(f"{type(error).__name__}: {error}", self._options)
             # s3fs says FileExpired of an object that has been replaced since it was opened.
             gone = isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired"
             kind = NotFoundError if gone else StorageError
@@ -180,12 +176,3 @@ class _Guarded:
                 return method(*args)
 
         return guarded
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif _SECRET.search(name) and not name.endswith(("_type", "_method", "_mode", "_version")):
-            parts = value[1:] if isinstance(value, tuple | list) else [value]  # (login, password)
-            yield from (part for part in parts if isinstance(part, str) and part)

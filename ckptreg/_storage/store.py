@@ -64,10 +64,11 @@ class Store(ABC):
         """Remove a file, a link or a folder. One that has already gone is no error."""
 
     @abstractmethod
-    def claim(self, take_over: Callable[[], None]) -> None:
+    def claim(self, take_over: Callable[[], None] | None) -> None:
         """Become, or check that this still is, the one writer; else ``DirectoryBusyError``.
 
-        ``take_over`` is called if another store in this process claims the directory.
+        ``take_over`` is called if a newer writer in this process claims the directory. None marks
+        a visitor, such as a tool: it displaces no live writer, and none displaces it.
         """
 
     @abstractmethod

@@ -73,7 +73,7 @@ def test_a_second_writer_is_refused_and_a_reader_is_not(tmp_path):
         other = Run(tmp_path)
         assert other.resume() == other.resume("best") == (0, 0)
         for attempt in (other, run):  # A forked worker's copy is a second writer too.
-            with pytest.raises(ckptreg.DirectoryBusyError, match="Another process"):
+            with pytest.raises(ckptreg.DirectoryBusyError, match="Another run"):
                 attempt.save(5)
         run.ckpt.close()
 
