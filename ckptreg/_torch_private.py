@@ -57,19 +57,24 @@ def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules
 
 
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and persistent buffers into which torch copies, without the children's."""
+    unsaved = module._non_persistent_buffers_set
+    members = [*module._parameters.items(), *module._buffers.items()]
+    return {name: value for name, value in members if value is not None and name not in unsaved}
+
+
 def wrapped(module: nn.Module) -> str | None:
     """The name of a wrapper's one child, or None if this is not a wrapper."""
-    # By name, which also finds apex's and mmcv's. A subclass with state of its own is no wrapper.
-    alone = list(module._modules.keys()) == ["module"]
-    if (
-        alone
-        and not (module._parameters or module._buffers)
-        and any(
-            kind.__name__ in ("DataParallel", "DistributedDataParallel")
-            for kind in type(module).__mro__
-        )
-    ):
-        return "module"
+    # Classes go by name, which also finds apex's, mmcv's and mmengine's wrappers.
+    if "module" in module._modules and not (module._parameters or module._buffers):
+        kinds = {kind.__name__ for kind in type(module).__mro__}
+        others = [child for name, child in module._modules.items() if name != "module"]
+        # A subclass with state of its own is no wrapper.
+        if kinds & {"DataParallel", "DistributedDataParallel"} and not others:
+            return "module"
+        if "BaseTTAModel" in kinds and not any(c is not None and c.state_dict() for c in others):
+            return "module"
     return "_orig_mod" if "_orig_mod" in module._modules else None
 
 

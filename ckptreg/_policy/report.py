@@ -24,6 +24,7 @@ Action = Literal[
     "unexpected",
     "mismatched",
 ]
+Kind = Literal["parameter", "buffer", "other"]
 FILLED: frozenset[Action] = frozenset(
     ["loaded", "renamed", "copied", "transformed", "created", "tied", "upgraded"]
 )
@@ -34,7 +35,19 @@ _ROWS_PER_ACTION = 8
 
 @dataclass(frozen=True)
 class KeyReport:
-    """What became of one key. ``source`` is its name in the file, less any wrapper segments."""
+    """What became of one key.
+
+    Attributes:
+        key: Its name in the module or, for a key that the module lacks, in the remapped file.
+        source: Its name in the file, less any wrapper segments.
+        action: What happened to it.
+        plugin: The plugins that edited it.
+        reason: Why, where there is more to say.
+        module: The module's name in the state.
+        kind: What the key is in the module, or None if the module lacks it. A tensor that the
+            module does not register as a buffer counts as a parameter.
+        elements: The size of the module's tensor. A tied tensor counts under its first key only.
+    """
 
     key: str
     source: str | None
@@ -42,6 +55,8 @@ class KeyReport:
     plugin: str | None = None
     reason: str | None = None
     module: str = "model"
+    kind: Kind | None = None
+    elements: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,17 @@ class LoadReport:
     def missing(self) -> list[str]:
         """The keys that the file did not fill, and that no plugin accounted for."""
         return [_label(e) for e in self.entries if e.action in ("missing", "mismatched")]
+
+    @property
+    def mismatched(self) -> list[str]:
+        """Those of the missing keys that the file has, but in another shape or form."""
+        return [_label(e) for e in self.entries if e.action == "mismatched"]
+
+    @property
+    def missing_parameters(self) -> list[str]:
+        """Those of the missing keys that are parameters."""
+        unfilled = (e for e in self.entries if e.action in ("missing", "mismatched"))
+        return [_label(e) for e in unfilled if e.kind == "parameter"]
 
     @property
     def unexpected(self) -> list[str]:

@@ -26,7 +26,15 @@ _UPGRADED = "by the module's own loading code"
 class Fit:
     """A record for each key of a module (``entries``) and each left over in the file (``rest``)."""
 
-    def __init__(self, weights: Remapped, target: Mapping[str, Any], name: str, file: str) -> None:
+    def __init__(
+        self,
+        weights: Remapped,
+        target: Mapping[str, Any],
+        name: str,
+        file: str,
+        buffers: Collection[str] = (),
+    ) -> None:
+        self._buffers = buffers
         self._weights, self._target, self._name, self._file = weights, target, name, file
         self.entries = {key: self._entry(key) for key in target}
         self.rest = [
@@ -94,7 +102,19 @@ class Fit:
         filled = sum(size for key, size in sizes.items() if self.entries[key].action in FILLED)
         told = {(entry.key, entry.source) for entry in self.entries.values()}
         dropped = [e for e in self._weights.dropped if (e.key, e.source) not in told]
-        entries = (*self.entries.values(), *self._inner, *dropped, *self.rest)
+        own = [
+            replace(
+                e,
+                elements=sizes.get(key, 0),
+                kind="buffer"
+                if key in self._buffers
+                else "other"
+                if key.endswith("_extra_state")
+                else "parameter",
+            )
+            for key, e in self.entries.items()
+        ]
+        entries = (*own, *self._inner, *dropped, *self.rest)
         filled += sum(self.nesting.found)
         return LoadReport(self._file, entries, filled, sum(sizes.values()) + self.nesting.total)
 

@@ -61,7 +61,8 @@ class ModuleLoad:
             )
         known = {k: v for k, v in self._target.items() if not torch.nn.parameter.is_lazy(v)}
         self.weights = Remapped(stored, reviver, known, plugins, purpose, name)
-        self.fit = Fit(self.weights, self._target, name, reviver.name)
+        buffers = {k for k, v in self._module.tensors().items() if not isinstance(v, nn.Parameter)}
+        self.fit = Fit(self.weights, self._target, name, reviver.name, buffers)
         self._has_code = any(map(_torch_private.has_loading_code, self._module.parts.values()))
         self._lazy = len(known) < len(self._target)
         self._state: dict[str, Any] = {}

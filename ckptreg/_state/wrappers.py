@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from ckptreg import _torch_private
@@ -64,12 +65,26 @@ class Unwrapped:
         owner, _, leaf = key.rpartition(".")
         return getattr(self.parts.get(owner), leaf, None)
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The parameters and persistent buffers themselves, whatever the state dict shows."""
+        return {
+            key_of(path, name): tensor
+            for path, part in self.parts.items()
+            for name, tensor in _torch_private.own_tensors(part).items()
+        }
+
     def parameter_keys(self) -> dict[int, str]:
         """Each parameter's first key, by its ``id``."""
         return {
             id(parameter): self.bare_key(name).replace("_checkpoint_wrapped_module.", "")
             for name, parameter in self.module.named_parameters()
         }
+
+
+def key_of(path: str, name: str) -> str:
+    """The state dict's key for a tensor of the part at ``path``."""
+    # Activation checkpointing wraps a layer, but hides that from the state dict.
+    return f"{path}.{name}".lstrip(".").replace("_checkpoint_wrapped_module.", "")
 
 
 def _translated(key: str, paths: Mapping[str, str]) -> str:
