@@ -1,4 +1,4 @@
 """Bytes to data and back. Parsing runs no code from a file, and needs neither torch nor numpy.
 
-Only ``tensors`` and ``encoding`` import torch.
+Only ``tensors``, ``encoding`` and ``readable`` import torch.
 """

@@ -17,7 +17,7 @@ from ckptreg._formats.limits import LimitError, MalformedError
 from ckptreg._formats.stored import StoredTensor, leaves
 
 # What Python and torch raise when a file's values are not of the kind that the format says.
-_NONSENSE: tuple[Any, ...] = (
+NONSENSE: tuple[Any, ...] = (
     ArithmeticError,
     AttributeError,
     LookupError,
@@ -84,7 +84,7 @@ def reading(name: str) -> Iterator[None]:
         raise StorageError.of(f"Could not read {name}", error) from error
     except MemoryError as error:  # Nor is this, so no resume falls back because of it.
         raise CheckpointError(f"There is not enough free memory to read {name}.") from error
-    except _NONSENSE as error:
+    except NONSENSE as error:
         detail = f"{type(error).__name__}: {str(error)[:120]}"
         raise CorruptCheckpointError(
             f"{name} cannot be read: it is damaged, or is not a checkpoint ({detail}). {way_out}"

@@ -14,15 +14,18 @@ from typing import Any
 import torch
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError
-from ckptreg._formats import zip_frames
+from ckptreg._errors import CheckpointError, ConfigError
+from ckptreg._formats import readable, zip_frames
 from ckptreg._formats.blob import Record
-from ckptreg._formats.contents import reading
+from ckptreg._formats.contents import NONSENSE, reading
+from ckptreg._formats.limits import Budget, MalformedError
 from ckptreg._formats.stored import ITEM_SIZES, TYPE_NAMES, Inert, StoredTensor, TorchValue
 from ckptreg._formats.tensors import TensorReader, memory_of, memory_start
 
 _PIECE = 2**19  # Small enough to stay in the processor's cache between checksum and copy.
 _STAGED = 2**23  # How much of a tensor is brought to the CPU, or made contiguous, at a time.
+_SMALLEST_FRAME = 128  # A record's header, descriptor and directory entry take more than this.
+_SEARCHED = 50_000  # An error names an entry of a dict only if the dict has no more than this.
 
 
 class EmptyBytes:
@@ -44,20 +47,83 @@ class _Data:
 
 
 class Encoded:
-    """A file's content, ready to be streamed. Tensors are read only as it is iterated."""
+    """A file's content, ready to be streamed. Tensors are read only as it is iterated.
+
+    Raises:
+        ConfigError: The data is such that our own reader would refuse the file.
+    """
 
     def __init__(self, data: Any) -> None:
-        stream = io.BytesIO()
-        pickler = _Pickler(stream)
-        pickler.dump(data)
-        self._pickle, self._data = stream.getvalue(), list(pickler.data.values())
-        self.size_hint = len(self._pickle) + sum(d.size + 256 for d in self._data) + 1024
+        try:
+            self._pickle, self._data, self._padding = _encode(data)
+        except MalformedError as error:
+            raise ConfigError(
+                f"{_part_at_fault(data)} cannot be stored, since ckptreg could not read it back: "
+                f"{error}. Store it in another form, or leave it out. Nothing was written."
+            ) from error
+        records = sum(data.size + 256 for data in self._data)
+        self.size_hint = len(self._pickle) + records + self._padding + 1024
 
     def __iter__(self) -> Iterator[Any]:
         small = {"data.pkl": self._pickle, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
         records = [(name, len(data), iter([data])) for name, data in small.items()]
         records += [(f"data/{data.key}", data.size, _pieces(data.source)) for data in self._data]
+        if size := self._padding:
+            zeros = (bytes(min(_PIECE, size - start)) for start in range(0, size, _PIECE))
+            records.append(("padding", size, zeros))
         return zip_frames.archive(records)
+
+
+def _encode(data: Any) -> tuple[bytes, list[_Data], int]:
+    """The pickle, the records that it refers to, and the padding that the reader's limits need."""
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    pickler.dump(data)
+    pickled, records = stream.getvalue(), list(pickler.data.values())
+    size = len(pickled) + sum(record.size + _SMALLEST_FRAME for record in records)
+    if readable.is_plainly_readable(data, len(pickled), len(records), Budget(size)):
+        return pickled, records, 0
+    try:
+        padding = readable.padding_for(pickled, {r.key: _Unwritten(r) for r in records}, size)
+    except CheckpointError:  # The file that a stored tensor is copied from is at fault.
+        raise
+    except NONSENSE as error:
+        raise MalformedError(str(error).partition("\n")[0].rstrip(".")) from error
+    return pickled, records, padding
+
+
+def _part_at_fault(data: Any) -> str:
+    """The name of the innermost entry that is refused even by itself."""
+    path: list[Any] = []
+    while isinstance(data, dict) and len(data) <= _SEARCHED and len(path) < 4:
+        found = next((item for item in data.items() if _is_refused(item[1])), None)
+        if found is None:
+            break
+        path, data = [*path, found[0]], found[1]
+    return f"{path[0]}" + "".join(f"[{key!r}]" for key in path[1:]) if path else "The checkpoint"
+
+
+def _is_refused(data: Any) -> bool:
+    try:
+        _encode(data)
+    except MalformedError:
+        return True
+    return False
+
+
+class _Unwritten(Record):
+    """A record that is in no file yet, for the reader's trial."""
+
+    __slots__ = ("_source",)
+
+    def __init__(self, data: _Data) -> None:
+        self._source, self.offset, self.size = data.source, 0, data.size
+
+    def fill(self, view: memoryview) -> None:
+        position = 0
+        for piece in _pieces(self._source):
+            view[position : position + len(piece)] = piece
+            position += len(piece)
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -87,6 +153,13 @@ def _pieces(source: torch.Tensor | Record) -> Iterator[Any]:
             yield from _pieces(part)
 
 
+def _known_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in ITEM_SIZES:
+        raise MalformedError(f"this ckptreg does not know the dtype {dtype}")
+    return name
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, protocol=2)  # The only one that `weights_only` takes.
@@ -113,21 +186,27 @@ class _Pickler(pickle.Pickler):
             value = TensorReader("a stored tensor").load(value)
             if not isinstance(value, torch.Tensor):
                 return value.__reduce_ex__(2)
+        if type(value) is torch.dtype:
+            _known_name(value)
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         if type(value) is not torch.Tensor:
             raise ConfigError(
                 f"A {type(value).__name__} can only be saved by a Checkpointer, as state."
             )
+        if value.is_mkldnn:
+            raise MalformedError("it has the mkldnn layout; to_dense() gives an ordinary tensor")
         if value.layout != torch.strided or value.is_quantized or value.is_meta:
             return value.detach().__reduce_ex__(2)
         ordered = in_memory_order(value)
-        size = value.numel() * value.element_size()
+        size, start = value.numel() * value.element_size(), memory_start(value)
+        if start is None and size and value.device.type == "cpu":
+            raise MalformedError("a tensor in it has no memory, as when its storage was freed")
         if ordered is None:  # Only its own elements are written, not all of what it is a view of.
             data = self._record(id(value), value, size, value.dtype)
             stride = torch.empty(value.shape, device="meta").stride()
         else:  # Tied weights are written once, and stay tied.
-            place = (memory_start(value) or id(value), size)
+            place = (start or id(value), size)
             data, stride = self._record(place, ordered, size, value.dtype), value.stride()
         return self._view(data, value.dtype, 0, tuple(value.shape), stride)
 
@@ -135,7 +214,7 @@ class _Pickler(pickle.Pickler):
         self, place: Any, source: torch.Tensor | Record, size: int, dtype: torch.dtype
     ) -> _Data:
         if place not in self.data:
-            name = str(dtype).removeprefix("torch.")
+            name = _known_name(dtype)
             kind, count = torch.UntypedStorage, size
             if name in TYPE_NAMES:
                 kind, count = getattr(torch, f"{TYPE_NAMES[name]}Storage"), size // ITEM_SIZES[name]

@@ -6,8 +6,12 @@ file can cost only a little time and memory. ``docs/promises.md`` states them.
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Collection
+
 MAX_DEPTH = 200
 MAX_ENTRIES = 1_000_000
+MAX_COLLISIONS = 256
 MAX_HEADER_BYTES = 100_000_000  # A zip's directory, or a safetensors header.
 
 
@@ -22,6 +26,12 @@ class MalformedError(Exception):
 
 class LimitError(MalformedError):
     """The file asks for more than a limit allows."""
+
+
+def check_collisions(keys: Collection[object]) -> None:
+    """Refuse keys of one dict or set that share a hash, since storing them takes quadratic time."""
+    if len(keys) > MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > MAX_COLLISIONS:
+        raise LimitError(f"more than {MAX_COLLISIONS} keys of one dict or set have the same hash")
 
 
 class Budget:

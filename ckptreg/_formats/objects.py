@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ckptreg._formats import numpy_objects, torch_objects
-from ckptreg._formats.limits import MAX_DEPTH, Budget, LimitError, MalformedError
+from ckptreg._formats.limits import MAX_DEPTH, Budget, LimitError, MalformedError, check_collisions
 from ckptreg._formats.pickles import DICT, PERSISTENT, Call, Name, raw
 from ckptreg._formats.stored import Inert, Storage, StoredTensor, TorchValue
 
@@ -25,7 +25,6 @@ _COLLECTIONS: dict[str, Callable[[Iterable[Any]], Any]] = {
     "builtins.frozenset": frozenset,
     "collections.deque": list,
 }
-_MAX_COLLISIONS = 256
 _MAX_KEY_TEXT = 1000
 _NAMESPACES = frozenset(["Namespace", "SimpleNamespace"])
 _EMPTY_CONFIGS = frozenset(["CfgNode", "ConfigDict", "EasyDict", "AttributeDict"])
@@ -224,8 +223,7 @@ def _mapping(kind: type[dict[Any, Any]], args: list[Any], pairs: list[Any], stat
 def _hashable(values: list[Any]) -> list[Any]:
     """Keys as they are, or as text where they were objects, such as the members of an enum."""
     keys = [value if type(value) is str else _key(value) for value in values]
-    if len(keys) > _MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > _MAX_COLLISIONS:
-        raise LimitError("its keys collide, which would make reading take for ever")
+    check_collisions(keys)
     return keys
 
 

@@ -15,7 +15,8 @@ from ckptreg._formats.limits import MalformedError
 
 _DTYPES_BY_SIZE = {
     1: "bool uint8 int8 qint8 quint8 quint4x2 quint2x4 bits8 bits1x8 bits2x4 bits4x2 float8_e5m2 "
-    "float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz float8_e8m0fnu float4_e2m1fn_x2",
+    "float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz float8_e8m0fnu float4_e2m1fn_x2 "
+    "int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7",
     2: "float16 bfloat16 int16 uint16 bits16",
     4: "float32 int32 uint32 qint32 complex32",
     8: "float64 int64 uint64 complex64",
@@ -95,8 +96,9 @@ class StoredTensor:
 
     def __post_init__(self) -> None:
         numbers = (*self.shape, *self.stride, self.offset)
-        whole = len(self.shape) <= 64 and {*map(type, numbers)} == {int}
-        if not whole or min(numbers) < 0 or max(numbers) >= 2**63:
+        if len(self.shape) > 64:
+            raise MalformedError("a tensor in it has more than 64 axes")
+        if {*map(type, numbers)} != {int} or min(numbers) < 0 or max(numbers) >= 2**63:
             raise MalformedError("a tensor in it has an impossible shape")
         if self.dtype not in ITEM_SIZES:
             raise MalformedError(f"a tensor in it has the unknown dtype {self.dtype!r}")

@@ -16,6 +16,7 @@ import torch
 from ckptreg._errors import CheckpointError
 from ckptreg._formats.blob import Record
 from ckptreg._formats.contents import no_collection, reading
+from ckptreg._formats.limits import MalformedError
 from ckptreg._formats.stored import (
     ITEM_SIZES,
     Storage,
@@ -95,8 +96,12 @@ class TensorReader:
     def load(self, data: Any) -> Any:
         """A copy of nested data, with real tensors in place of stored ones."""
         with reading(self._name), no_collection():
-            self._fetch(storage for leaf in leaves(data) for storage in _storages(leaf))
-            return map_leaves(data, self._build)
+            return self.build(data)
+
+    def build(self, data: Any) -> Any:
+        """The same as ``load``, for a caller that reports a failure in its own words."""
+        self._fetch(storage for leaf in leaves(data) for storage in _storages(leaf))
+        return map_leaves(data, self._build)
 
     def region(self, value: Any, start: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
         """A block of a tensor. Whatever else had to be read for it is not kept."""
@@ -200,6 +205,8 @@ class TensorReader:
             tensor = torch.quantize_per_tensor(zeros, scale, zero, dtype)
         else:
             scale, zero = torch.as_tensor(scale), torch.as_tensor(zero)
+            if dtype == torch.qint32 and zero.is_floating_point():  # torch would crash.
+                raise MalformedError("a qint32 tensor in it has zero points that are not integers")
             tensor = torch.quantize_per_channel(zeros, scale, zero, axis[0], dtype)
         data = self._buffers[stored.storage.record].untyped_storage()
         return tensor.set_(data, stored.offset, stored.shape, stored.stride)

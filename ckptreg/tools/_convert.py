@@ -10,7 +10,7 @@ import torch
 
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, MismatchError, suggestion, warn
-from ckptreg._formats.tensors import TensorReader
+from ckptreg._formats.tensors import TensorReader, memory_key
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import LoadReport
@@ -123,7 +123,7 @@ def _cast(weights: dict[str, Any], dtype: torch.dtype, name: str) -> int:
     for key, old in weights.items():
         if isinstance(old, torch.Tensor) and old.is_floating_point() and old.dtype != dtype:
             strided = old.layout == torch.strided
-            place = (old.data_ptr(), old.dtype, old.shape, old.stride()) if strided else key
+            place = memory_key(old) or key
             if place not in done:
                 done[place] = old, old.to(dtype)  # The old one keeps its address from reuse.
             weights[key], count = done[place][1], count + 1

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 
 from ckptreg._errors import ConfigError, listing
+from ckptreg._formats import safetensors
+from ckptreg._formats.blob import Blob
 from ckptreg._formats.encoding import Encoded
+from ckptreg._formats.limits import MalformedError
 from ckptreg._state.plain import Flattener
 from ckptreg._storage.sources import Source, StorageOptions, as_text, split
 
@@ -21,6 +24,11 @@ class Output:
     def __init__(
         self, path: Source, inputs: Iterable[Source], *, overwrite: bool, options: StorageOptions
     ) -> None:
+        if as_text(path).endswith(("/", os.sep)):
+            raise ConfigError(
+                f"{as_text(path)} names a folder. Name the file to write, such as "
+                f"{as_text(path)}model.safetensors."
+            )
         self._store, self._name = split(path, options)
         self.path = str(self._store.locate(self._name))
         self.is_safetensors = self._name.lower().endswith(".safetensors")
@@ -57,12 +65,15 @@ def _same_file(first: Source, second: Source) -> bool:
 
 def _safetensors(weights: Mapping[str, Any]) -> bytes:
     try:
+        from safetensors import SafetensorError
         from safetensors.torch import save
     except ImportError as error:
         raise ConfigError(
             f"Writing safetensors needs a package that is missing: {error}. Install ckptreg's "
             "safetensors extra."
         ) from error
+    if "__metadata__" in weights:
+        raise ConfigError("safetensors keeps the key '__metadata__' for itself. Write a .pth.")
     if unfit := [key for key, value in weights.items() if not _is_dense(value)]:
         raise ConfigError(
             f"safetensors holds only dense tensors, which {listing(unfit)} are not. Write a .pth, "
@@ -70,7 +81,14 @@ def _safetensors(weights: Mapping[str, Any]) -> bytes:
         )
     # Copies, since the format has no ties, views or strides.
     copies = {k: v.clone(memory_format=torch.contiguous_format) for k, v in weights.items()}
-    return save(copies, metadata={"format": "pt"})
+    try:
+        content: bytes = save(copies, metadata={"format": "pt"})
+        safetensors.parse(Blob.of(content))
+    except (KeyError, SafetensorError, MalformedError) as error:  # A KeyError names a dtype.
+        raise ConfigError(
+            f"These weights cannot be stored as safetensors ({error}). Write a .pth."
+        ) from error
+    return content
 
 
 def _is_dense(value: Any) -> bool:

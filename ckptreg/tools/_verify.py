@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, without_secrets
+from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError
 from ckptreg._formats.sharded import MANIFEST, has_parts
 from ckptreg._run.header import header_of
+from ckptreg._secrets import scrub
 from ckptreg._storage.sources import Source, StorageOptions, as_text, open_source, store_at
 from ckptreg.tools._layouts import SUFFIXES
 from ckptreg.tools._runs import Run, is_folder, size_of
@@ -59,7 +60,7 @@ def verify(
         try:
             jobs += _jobs(as_text(source), storage_options)
         except CheckpointError as error:
-            results.append(Verification(without_secrets(source), "unreadable", str(error)))
+            results.append(Verification(scrub(source), "unreadable", str(error)))
     done, total = 0, sum(job.size for job in jobs)
 
     def advance(size: int) -> None:
@@ -115,7 +116,7 @@ def _in_its_place(missed: _Job, known: list[_Job], options: StorageOptions) -> l
 def _check(
     job: _Job, options: StorageOptions, advance: Callable[[int], None], *, finite: bool
 ) -> Verification | None:
-    path = without_secrets(job.source)
+    path = scrub(job.source)
     try:
         with open_source(job.source, options) as contents:
             header_of(contents)
