@@ -36,13 +36,15 @@ class _FrozenMetrics(dict[str, float]):
 class Checkpoint:
     """One finished step. ``time`` is in seconds since the epoch, and 0 if the file has none.
 
-    ``path`` is a URL string where the run directory is one.
+    ``path`` is a URL string where the run directory is one. ``mark`` says why the checkpoint is
+    unfit to resume, if it is; a marked checkpoint is never in a ``History``.
     """
 
     step: int
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     time: float = 0.0
     path: Path | str = ""
+    mark: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metrics", _FrozenMetrics(self.metrics))

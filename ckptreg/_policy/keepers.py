@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ckptreg._policy.history import Checkpoint, History, Mode, Track
@@ -72,7 +73,15 @@ class KeepBest:
         last_scored = history.last_scored(self.metric)
         if last_scored is None or checkpoint.step > last_scored.step:
             return True
-        return checkpoint in history.ranked(self.metric, self.mode)[: self.k]
+        ranked = history.ranked(self.metric, self.mode)
+        score = checkpoint.metrics.get(self.metric, math.nan)
+        if math.isnan(score) or not ranked:
+            return False
+        last_kept = ranked[min(self.k, len(ranked)) - 1]
+        bar = last_kept.metrics[self.metric]
+        if score == bar:
+            return checkpoint.step <= last_kept.step
+        return score > bar if self.mode == "max" else score < bar
 
 
 def _check_count(option: str, value: object) -> None:

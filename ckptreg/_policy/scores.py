@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from ckptreg._errors import ConfigError, listing, near, suggestion, warn
-from ckptreg._policy.history import History, Track
+from ckptreg._policy.history import History, Scores, Track
 
 Entry = str | tuple[str, ...]
+
+# A score is overdue after this many saves without it, or the second number if a like name has come
+# in its place, and after three times the number of steps that it took last time.
+_PATIENCE, _PATIENCE_IF_RENAMED = 10, 3
 
 
 def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
@@ -51,6 +56,25 @@ def mistyped_metric(
 def warn_if_unranked(tracks: Sequence[Track], step: int) -> None:
     if metrics := [track.metric for track in tracks if track.keep]:
         warn(f"The scores of step {step} are empty, so it is not ranked by {listing(metrics)}.")
+
+
+def warn_if_score_stopped(tracks: Sequence[Track], scores: Scores, history: History) -> None:
+    """Warn at the one save at which a metric that used to arrive becomes overdue."""
+    for metric in dict.fromkeys(track.metric for track in tracks if track.keep):
+        scored = heapq.nlargest(2, (step for step, held in scores.items() if metric in held))
+        if not scored or scored[0] >= history[-1].step:
+            continue
+        last, previous = [*scored, 0][:2]
+        since = sorted(step for step in {*scores, *(c.step for c in history)} if step > last)
+        instead = near(metric, scores.get(since[0], {}).keys() - scores[last].keys())
+        patience = _PATIENCE_IF_RENAMED if instead else _PATIENCE
+        overdue = [step for step in since[patience - 1 :] if step - last > 3 * (last - previous)]
+        if overdue == [history[-1].step]:
+            hint = f" Is it now called {instead[0]!r}?" if instead else ""
+            warn(
+                f"The metric {metric!r} has not arrived in the {len(since)} saves since step "
+                f"{last}, so none of them can become the best.{hint}"
+            )
 
 
 def write_bests(

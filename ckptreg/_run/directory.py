@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,22 +12,29 @@ from ckptreg._errors import (
     NotFoundError,
     StorageError,
     listing,
+    logger,
     warn,
 )
 from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.retention import Verdict
+from ckptreg._policy.scores import warn_if_score_stopped
 from ckptreg._run import names, pruning
 from ckptreg._run.catalog import INDEX, Catalog
-from ckptreg._run.draft import Draft, Position, draft_save
+from ckptreg._run.draft import Draft, draft_marked, draft_save
 from ckptreg._run.files import Files
+from ckptreg._run.position import Lineage, Position
 from ckptreg._run.scan import Scan, described, home_of
 from ckptreg._storage.store import TEMPORARY, Store
 
 
 class Directory:
-    """A run directory under a policy. It is a reader, and takes no lock, until its first change."""
+    """A run directory under a policy. It is a reader, and takes no lock, until its first change.
+
+    ``take_over`` is called if another writer in this process takes the directory. Without one,
+    this is a visitor, which never displaces a live writer.
+    """
 
     def __init__(
         self,
@@ -37,12 +44,16 @@ class Directory:
         *,
         adopt: bool = False,
         take_over: Callable[[], None] | None = None,
+        lineage: Lineage | None = None,
     ) -> None:
         self.store, self.layout, self.plugins = store, layout, plugins
         self.files = Files(store, layout, plugins, adopt)
         self.tracks = self.files.tracks
         self.position = Position()
-        self._take_over = take_over or self.release
+        self.lineage = lineage or Lineage()
+        self._take_over = take_over
+        self._has_saved = False
+        self._told_gone: set[str] = set()
         self._claimed = False
         self._writing = False  # Whether memory knows all that has been done to the directory.
         self._listed: set[str] = set()  # The names in the index as it is stored.
@@ -83,71 +94,95 @@ class Directory:
         self.store.release()
 
     def resumed_at(
-        self, step: int | None, *, inherited: dict[str, float] | None, pin: bool
+        self, step: int | None, *, inherited: dict[str, float] | None = None, pin: bool = False
     ) -> None:
         """The next save follows this step. ``inherited`` are its best scores, if from elsewhere."""
-        self.position = Position(step, pins=self.position.pins, elsewhere=inherited is not None)
-        if step is not None:
-            self.position.pins |= {step} - self.catalog.pins if pin else set()
-            self.position.inherited = {step: inherited} if inherited else {}
-            self._apply_position(self.catalog)
+        self.position = Position(step, elsewhere=inherited is not None, named=step if pin else None)
+        if step is not None and inherited:
+            self.position.inherited = {step: inherited}
+        self._apply_position(self.catalog)
+
+    def warn_of_gone(self, gone: Iterable[str], consequence: str) -> None:
+        """Say, once, that files which the last look expected are not there."""
+        if untold := [name for name in gone if name not in self._told_gone]:
+            self._told_gone.update(untold)
+            where = self.store.locate()
+            warn(f"Checkpoints that {where} had are gone: {listing(untold)}. {consequence}")
 
     def _apply_position(self, catalog: Catalog) -> None:
-        catalog.pins |= self.position.pins
+        catalog.named = self.position.named
         catalog.inherited.update(self.position.inherited)
         self.files.use(catalog)
 
     def draft(self, step: int, metrics: Mapping[str, float], *, only_if_best: bool) -> Draft:
         """Work out a save, once the directory is claimed."""
         draft = draft_save(
-            self.catalog,
-            self.position,
-            step,
-            metrics,
-            only_if_best=only_if_best,
-            layout=self.layout,
-            tracks=self.tracks,
-            history_of=self.files.history_of,
+            self.files, self.position, self.lineage, step, metrics, only_if_best=only_if_best
         )
         draft.header.home = home_of(self.store)
         return draft
 
     def marked(self, draft: Draft, reason: str) -> Draft:
         """The same save as a marked one, which may have another name. Nothing is written."""
-        return replace(draft, header=replace(draft.header, mark=reason))
+        return draft_marked(self.files, self.lineage, draft, reason)
 
     def note(self, draft: Draft) -> None:
         """Keep the scores of a step that turned out not to need a file."""
         step, catalog = draft.header.step, draft.catalog
+        if step in self.position.marked:
+            return
         # Only a new file may push old ones aside, or take the scores of one from an earlier run.
         if catalog.abandoned or (self.position.step != step and self.history.at(step)):
             self.position.scores[step] = draft.header.metrics
             self.position.step = draft.header.follows
             return
         with self._changing():
-            self.files.use(replace(catalog, files=self.catalog.files))
+            self._take_on(replace(catalog, files=self.catalog.files))
             self.position.step = step
 
     def commit(self, draft: Draft, write: Callable[[str], None], *, folder: bool) -> Checkpoint:
         """Have ``write`` put the file under a name, and do all that follows from it."""
-        name, step = draft.file.name, draft.header.step
+        file, step = replace(draft.file, folder=folder), draft.header.step
         self.store.claim(self._take_over)
+        self._has_saved = True
+        was_diverged = any(marked in self.lineage for marked in self.catalog.marked_since_newest())
         with self._changing():
             self.files.prepare_for(draft, folder=folder)
-            self._announce(name)
-            self.position.attempt = draft.file
-            write(name)
-            self.files.use(draft.catalog)
-            self.files.add(replace(draft.file, folder=folder))
-            self._arrive(step)
-            self._settle()
-            checkpoint = self._notify(step)
-            pruning.prune(self.files)
-        return checkpoint
+            self._announce(file.name)
+            self.position.attempt = file
+            self.lineage.saves.add((step, file.id))
+            write(file.name)
+            self._take_on(draft.catalog)
+            if self.layout.match(file.name):  # A marked file may have gone into a subfolder.
+                self.files.add(file)
+            self.position.advance_to(file)
+            if file.mark:
+                pruning.prune_marked(self.files, file.name)
+            else:
+                self.lineage.left_out = {}
+                self._settle()
+                checkpoint = self._notify(step)
+                pruning.prune(self.files)
+        if not file.mark:
+            warn_if_score_stopped(self.tracks, self.catalog.scores, self.history)
+            return checkpoint
+        (logger.warning if was_diverged else warn)(
+            f"{draft.checkpoint.path} is marked: {file.mark}. It replaces no sound checkpoint, and "
+            "a resume passes over it."
+        )
+        return draft.checkpoint
+
+    def _take_on(self, catalog: Catalog) -> None:
+        """Go on with a draft's catalog, which has the pin that a resume by name called for."""
+        self.files.use(catalog)
+        self.position.named = None
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add late scores to a checkpoint, and do all that follows from them."""
         self.claim()
+        if step in self.position.marked or self._is_marked(step):
+            logger.info("Step %d is marked, so its scores do not count", step)
+            return
         self._require(step)
         before = self.files.winners()
         with self._changing():
@@ -161,12 +196,22 @@ class Directory:
             pruning.prune(self.files)
 
     def pin(self, step: int, *, pinned: bool) -> None:
+        """Pin a step, or release it from its pin and from all that the core holds it for."""
         self.claim()
-        if pinned or step not in self.catalog.pins:
+        catalog = self.catalog
+        if pinned or not catalog.is_protected(step):
             self._require(step)
         with self._changing():
-            self.position.pins.discard(step)
-            self.catalog.pins = self.catalog.pins | {step} if pinned else self.catalog.pins - {step}
+            if pinned:
+                catalog.pins = catalog.pins | {step}
+                return
+            catalog.pins = catalog.pins - {step}
+            catalog.held = {held: why for held, why in catalog.held.items() if held != step}
+            ended = {track for track, best in self.files.former_winners().items() if best == step}
+            catalog.followed = tuple(track for track in catalog.followed if track not in ended)
+            self.lineage.left_out = {k: v for k, v in self.lineage.left_out.items() if k[0] != step}
+            if step == self.position.named:
+                self.position.named = catalog.named = None
 
     def adopt(self, steps: set[int]) -> None:
         self.claim()
@@ -176,7 +221,8 @@ class Directory:
                     self.catalog.files[name] = replace(file, run=self.catalog.run)
 
     def verdicts(self) -> list[Verdict]:
-        return pruning.judge(self.files)
+        judged = pruning.judge(self.files) + pruning.judge_marked(self.files)
+        return sorted(judged, key=lambda verdict: verdict.checkpoint.step)
 
     def prune(self) -> None:
         """Apply the policy now, with no save."""
@@ -186,21 +232,22 @@ class Directory:
             pruning.prune(self.files)
 
     def tidy(self) -> None:
-        """Finish what a dead writer left undone, and store a new pin, unless a writer is at work.
+        """Finish what a dead writer left undone, unless a writer is at work.
 
         Only under the policy that the index records: a reader with another must change no name.
         """
         ours = any(file.run == self.catalog.run for file in self.catalog.files.values())
         same = not self.scan.indexed or self.catalog.policy.get("names") == self._policy()["names"]
-        sound = not any(file.damage for file in self.catalog.files.values())
-        repair = ours and same and sound and (self._leftovers() or names.are_stale(self.files))
+        whole = not (
+            self.scan.newest_gone or any(file.damage for file in self.catalog.files.values())
+        )
+        repair = ours and same and whole and (self._leftovers() or names.are_stale(self.files))
         claimed = self._claimed
         try:
-            if (repair or self.position.pins) and self.store.is_free():
+            if repair and self.store.is_free():
                 self.claim()
-                with self._changing(keep_policy=True):
-                    if repair:
-                        self._settle()
+                with self._changing():
+                    self._settle()
         except DirectoryBusyError:
             return  # A writer has come since, and it tidies.
         except StorageError as error:  # The state is loaded, and a full disk must not undo that.
@@ -216,28 +263,32 @@ class Directory:
         self.refresh()
         attempt = self.position.attempt
         if attempt and any(file.id == attempt.id for file in self.catalog.files.values()):
-            self._arrive(attempt.step)
+            self.position.advance_to(attempt)
         if first:
             for name in self._leftovers():
                 self.store.delete(name)
             # Now, since the next index will no longer show that a going back was cut off.
             if self.catalog.abandoned:
-                with self._changing(keep_policy=True):
+                with self._changing():
                     self._settle()
         self._writing = True
+        self.warn_of_gone(
+            self.scan.gone,
+            "The latest and best names now go by the files that are left. If the directory was "
+            "moved, the run goes on in a new one of the old name.",
+        )
 
     def _announce(self, name: str) -> None:
-        """The index knows a file by name and size, so it must hear of a new one beforehand."""
-        linked = name in self.catalog.links.values()
-        if not linked and name not in self._listed:
+        """Prepare the stored index for a kill between a new file and the index's next update."""
+        if INDEX not in self.scan.items:  # A file with no index would pass for a sign of its loss.
+            self._write_index()
+        if name not in self._listed and name not in self.catalog.links.values():
             return
-        index = self._stored_index()
-        if linked and not index:
-            # With no index, a best link left on the new file would pass for a lost late score.
+        # The index knows a file by name and size, so it must hear that the name gets a new one.
+        if (index := self._stored_index()) is None:
             self._write_index()
             index = self.catalog
-        if index:  # Without one, every file is opened.
-            self.store.write(INDEX, [replace(index, replacing=index.replacing | {name}).dump()])
+        self.store.write(INDEX, [replace(index, replacing=index.replacing | {name}).dump()])
 
     def _stored_index(self) -> Catalog | None:
         try:
@@ -245,27 +296,24 @@ class Directory:
         except NotFoundError:
             return None
 
-    def _arrive(self, step: int | None) -> None:
-        self.position.step, self.position.scores, self.position.attempt = step, {}, None
-        self.position.elsewhere = False
-
     def _leftovers(self) -> list[str]:
         return [
             name for name in self.scan.items if name.startswith(TEMPORARY)
         ] + self.scan.unfinished
 
     @contextmanager
-    def _changing(self, *, keep_policy: bool = False) -> Iterator[None]:
+    def _changing(self) -> Iterator[None]:
         try:
             yield
-            self._write_index(keep_policy=keep_policy)
+            self._write_index()
         except BaseException:
             self._writing = False  # The disk, not memory, now says how far the change got.
             raise
 
     def _settle(self) -> None:
-        if abandoned := list(self.catalog.abandoned):
-            folder = self.files.set_aside_abandoned()
+        abandoned = [name for name, file in self.catalog.abandoned.items() if not file.mark]
+        folder = self.files.set_aside_abandoned()
+        if abandoned:
             warn(
                 f"The run has gone back, so {listing(abandoned)} now "
                 f"{'are' if abandoned[1:] else 'is'} in {folder}. Nothing there is deleted, ranked "
@@ -281,19 +329,24 @@ class Directory:
         return checkpoint
 
     def _require(self, step: int) -> None:
-        if self.history.at(step) is None:
+        if self.history.at(step) is None and not self._is_marked(step):
             raise ConfigError(
                 f"{self.store.locate()} has no checkpoint of step {step!r}; the newest are "
                 f"{listing(c.step for c in reversed(self.history))}. For a step that was not "
                 "saved, use save(step, metrics, only_if_best=True)."
             )
 
+    def _is_marked(self, step: int) -> bool:
+        return any(file.step == step for file in self.catalog.marked())
+
     def _policy(self) -> dict[str, object]:
         return {"names": described(self.layout, self.tracks), "plugins": list(self.plugins.by_name)}
 
-    def _write_index(self, *, keep_policy: bool = False) -> None:
-        if not (keep_policy and self.catalog.policy):
+    def _write_index(self) -> None:
+        # A process that only scores or pins may have other plugins than the run, or none.
+        if self._has_saved or not self.catalog.policy:
             self.catalog.policy = self._policy()
+        self.catalog.follow(self.tracks)
         self.store.write(INDEX, [self.catalog.dump()])
         self._listed = set(self.catalog.files)
-        self.position.pins, self.position.inherited = set(), {}
+        self.position.inherited = {}

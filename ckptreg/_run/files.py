@@ -10,15 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptreg._errors import logger, warn
-from ckptreg._policy.history import Checkpoint, History
+from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout, Role
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.retention import verdict
-from ckptreg._run.catalog import Catalog, File
+from ckptreg._run.catalog import MARKED, SET_ASIDE, Catalog, File
 from ckptreg._run.draft import Draft
 from ckptreg._storage.store import Store
-
-SET_ASIDE = "set_aside"
 
 
 class Files:
@@ -27,6 +25,7 @@ class Files:
         self.tracks = plugins.tracks()
         self._described: dict[int, tuple[File, Checkpoint]] = {}
         self.aside: str | None = None
+        self.releases_held = False  # Only for `ckptreg prune --adopt`, which shows its plan first.
         self.use(Catalog())
 
     def use(self, catalog: Catalog) -> None:
@@ -55,6 +54,17 @@ class Files:
         """The best step of each track that keeps its best."""
         found = (track.winner(self.history) for track in self.tracks if track.keep)
         return [checkpoint.step if checkpoint else None for checkpoint in found]
+
+    def former_winners(self) -> dict[Track, int]:
+        """The best step by each score that the run has followed, but this policy does not."""
+        current = {(track.metric, track.mode) for track in self.tracks if track.keep}
+        former = (t for t in self.catalog.followed if (t.metric, t.mode) not in current)
+        return {track: best.step for track in former if (best := track.winner(self.history))}
+
+    def naming_tracks(self) -> list[Track]:
+        """The tracks that the best names go by: the run's own, if this policy keeps no best."""
+        keeps_best = any(track.keep for track in self.tracks)
+        return self.tracks if keeps_best else [*self.tracks, *self.catalog.followed]
 
     def owns(self, file: File) -> bool:
         return self.adopt or file.run == self.catalog.run
@@ -98,7 +108,8 @@ class Files:
     def prepare_for(self, draft: Draft, *, folder: bool) -> None:
         """Save from the draft's name whatever is under it now and must not be lost."""
         name, after = draft.file.name, draft.catalog
-        old = self.catalog.files.get(name) or self.catalog.abandoned.get(name)
+        self.catalog.held = {**self.catalog.held, **after.held}
+        old = after.abandoned.get(name) or self.catalog.files.get(name)
         if old and (name in after.abandoned or old.folder != folder):
             # Copied, not moved: until the new file is in place, this may be the one to resume.
             self._copy_aside(old)
@@ -114,12 +125,14 @@ class Files:
     def make_room(self, name: str, history: History | None = None) -> File | None:
         """Before a latest or best name is replaced, rescue what only it holds, if that matters."""
         old = self.catalog.files.get(name)
-        if old is None or (not old.damage and self._has_twin(old)):
+        if old is None or (not (old.damage or old.mark) and self._has_twin(old)):
             return None
         kind = self.layout.best_kind if old.role == "best" else self.layout.latest_kind
         unranked = old.role == "best" and not self.catalog.scores.get(old.step or 0)
         partial = old.role == "best" and bool(self.layout.best_omits)
-        if old.damage or old.step is None or (not self.owns(old) and (kind == "link" or unranked)):
+        foreign = not self.owns(old) and (kind == "link" or unranked)
+        held = partial and (old.step in self.catalog.held or self._is_former_best(old))
+        if old.damage or old.mark or old.step is None or foreign or held:
             self._copy_aside(old)
             warn(f"{name} is about to be replaced, so a copy of it is in {self._folder()}.")
         elif not partial and self._is_needed(old.step, history or self.history):
@@ -133,7 +146,7 @@ class Files:
     def set_aside_abandoned(self) -> Path | str:
         for name, file in list(self.catalog.abandoned.items()):
             if name not in self.catalog.files:  # Else it was copied, and has been replaced.
-                self.store.move(name, f"{self._aside()}/{name}", folder=file.folder)
+                self.store.move(name, self._aside_name(file), folder=file.folder)
             del self.catalog.abandoned[name]
         return self._folder()
 
@@ -142,7 +155,7 @@ class Files:
         return any(
             other is not file
             and other.step == file.step
-            and not other.damage
+            and not (other.damage or other.mark)
             and (file.role == "best" or other.role != "best" or not self.layout.best_omits)
             for other in self.catalog.files.values()
         )
@@ -150,13 +163,22 @@ class Files:
     def _is_needed(self, step: int, history: History) -> bool:
         checkpoint = history.at(step)
         assert checkpoint is not None
-        best = any(t.keep and t.winner(history) == checkpoint for t in self.tracks)
+        tracks = (*self.tracks, *self.catalog.followed)
         return (
-            best or step in self.catalog.pins or verdict(self.plugins, checkpoint, history).needed
+            any(track.keep and track.winner(history) == checkpoint for track in tracks)
+            or self.catalog.is_protected(step)
+            or verdict(self.plugins, checkpoint, history).needed
         )
 
+    def _is_former_best(self, file: File) -> bool:
+        return file.step in self.former_winners().values()
+
     def _copy_aside(self, file: File) -> None:
-        self.store.copy(file.name, f"{self._aside()}/{file.name}", folder=file.folder)
+        self.store.copy(file.name, self._aside_name(file), folder=file.folder)
+
+    def _aside_name(self, file: File) -> str:
+        replaceable = file.mark and file.role == "numbered" and self.owns(file)
+        return f"{MARKED if replaceable else self._aside()}/{file.name}"
 
     def _aside(self) -> str:
         """One folder for all that one change sets aside."""

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import os
 
-from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing, warn
+from ckptreg._errors import (
+    ConfigError,
+    CorruptCheckpointError,
+    DivergedError,
+    NotFoundError,
+    listing,
+    warn,
+)
 from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
 from ckptreg._run.scan import best_owners
@@ -14,7 +21,7 @@ _SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
 
 
 def newest_sound(directory: Directory) -> File | None:
-    """The newest file not known to be damaged. None only if the run has never had any."""
+    """The newest file that is not marked, nor known to be damaged. None only if there is none."""
     scan, where = directory.refresh(), directory.store.locate()
     files = list(reversed(directory.catalog.firsts().values()))
     # A best file that leaves out the optimizer is the last resort, however new it is.
@@ -28,6 +35,12 @@ def newest_sound(directory: Directory) -> File | None:
             f"No checkpoint in {where} is sound:\n{lines}\nRestore one from a copy or, to start "
             "afresh, move them out of the directory."
         )
+    if marked := directory.catalog.marked():
+        raise DivergedError(
+            f"The only checkpoint to resume in {where} is {marked[-1].name}, which is marked: "
+            f"{marked[-1].mark}. To load it all the same, name it as the source. To start afresh, "
+            "move it out of the directory."
+        )
     if scan.strays:
         raise ConfigError(
             f"{where} has the checkpoints {listing(scan.strays)}, saved under another layout than "
@@ -37,14 +50,28 @@ def newest_sound(directory: Directory) -> File | None:
     others = sorted(
         n for n in scan.items if n.endswith(_SUFFIXES) and not directory.layout.match(n)
     )
-    if scan.vanished:
-        warn(f"The checkpoints that {where} had are gone, so the run starts from the beginning.")
+    if scan.gone:
+        directory.warn_of_gone(scan.gone, "The run starts from the beginning.")
     elif others:
         warn(
             f"{where} has {listing(others)} but nothing like {directory.layout.numbered!r}, so the "
             "run starts from the beginning. To resume one of those, name it as the source."
         )
     return None
+
+
+def newest_to_resume(directory: Directory) -> File | None:
+    """As ``newest_sound``, unless the run has already fallen back to that and diverged again."""
+    file = newest_sound(directory)
+    for marked in directory.catalog.marked_since_newest():
+        if file and marked.retried == file.step:
+            raise DivergedError(
+                f"The run has already fallen back to {directory.store.locate(file.name)}, and has "
+                f"diverged again: {marked.name} is marked for {marked.mark}. Change what causes "
+                f"that. Then name a checkpoint to resume, or move {marked.name} out of the "
+                "directory."
+            )
+    return file
 
 
 def named(directory: Directory, source: str, *, is_best: bool) -> File | None:
@@ -67,7 +94,7 @@ def _best(directory: Directory) -> File:
     tracks = best_owners(layout, directory.tracks) or directory.tracks
     for name in [*catalog.links, *catalog.files]:
         file = catalog.files.get(catalog.links.get(name, name))
-        if file and (match := layout.match(name)) and match.role == "best":
+        if file and not file.mark and (match := layout.match(name)) and match.role == "best":
             if file.damage and (file.step is None or file.step not in steps):
                 raise CorruptCheckpointError(file.damage)
             if not (tracks and directory.history.best(tracks[0].metric, tracks[0].mode)):
@@ -81,6 +108,11 @@ def _best(directory: Directory) -> File:
 
 
 def warn_of_fallback(directory: Directory, resumed: File) -> None:
+    """Say why a file that was picked as the newest is not the run's last save."""
+    instead = f"Using {resumed.name}, of step {resumed.step}, instead."
     for file in directory.catalog.files.values():
         if file.damage and (file.step is None or file.step >= (resumed.step or 0)):
-            warn(f"{file.damage}\nUsing {resumed.name}, of step {resumed.step}, instead.")
+            warn(f"{file.damage}\n{instead}")
+    for file in directory.catalog.marked_since_newest():
+        warn(f"{directory.store.locate(file.name)} is marked: {file.mark}. {instead}")
+    directory.warn_of_gone(directory.scan.newest_gone, instead)

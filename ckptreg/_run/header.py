@@ -28,7 +28,9 @@ class Header:
     abandons: dict[str, str] = field(default_factory=dict)
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     pins: list[int] = field(default_factory=list)
+    held: dict[int, str] = field(default_factory=dict)
     mark: str = ""
+    retried: int | None = None
     keys: dict[str, str] = field(default_factory=dict)
     key_prefix: str = ""
     state: dict[str, Any] = field(default_factory=dict)
@@ -49,7 +51,9 @@ def header_of(contents: Contents) -> Header | None:
         header = Header(**{f.name: stored[f.name] for f in fields(Header) if f.name in stored})
         blank = Header("", "", 0, 0.0, {})
         for name, value in vars(header).items():
-            if name != "follows" and not isinstance(value, type(getattr(blank, name))):
+            if name not in ("follows", "retried") and not isinstance(
+                value, type(getattr(blank, name))
+            ):
                 raise MalformedError(f"its header's {name} is of the wrong type")
         ranks = [rank for rank in header.ranks if rank is not None]
         texts = [*header.keys, *header.keys.values(), *header.state.get("modules", ())]
@@ -62,7 +66,9 @@ def header_of(contents: Contents) -> Header | None:
         ):
             raise MalformedError("its header is not as ckptreg writes it")
         header.follows = None if header.follows is None else int(header.follows)
+        header.retried = None if header.retried is None else int(header.retried)
         header.pins = [int(step) for step in header.pins]
+        header.held = {int(step): str(why) for step, why in header.held.items()}
         header.metrics = scores_of(header.metrics)
         header.scores = {int(step): scores_of(m) for step, m in header.scores.items()}
     return header

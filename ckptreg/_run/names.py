@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptreg._errors import CorruptCheckpointError, NotFoundError, logger, warn
+from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, logger, warn
 from ckptreg._formats import detect
 from ckptreg._formats.sharded import MANIFEST
-from ckptreg._policy.layout import Role
+from ckptreg._policy.history import Track
+from ckptreg._policy.layout import Layout, Role
 from ckptreg._policy.retention import verdict
 from ckptreg._policy.scores import write_bests
 from ckptreg._run.catalog import File
@@ -34,6 +35,21 @@ def newest(files: Files) -> File | None:
     return next((file for file in firsts if file.role != "best"), None)
 
 
+def check_best_names(layout: Layout, tracks: Sequence[Track]) -> None:
+    """Refuse a policy under which a best file would take another file's name."""
+    taken = {layout.latest: "the latest checkpoint"}
+    for track in best_owners(layout, tracks):
+        name = str(layout.best_name(track.metric, 1))
+        match = layout.match(name)
+        if name in taken or match is None or match.role != "best":
+            rival = f"that is the name of {taken.get(name, 'another kind of file')}"
+            raise ConfigError(
+                f"The best checkpoint by {track.metric!r} cannot be called {name!r}: {rival}. "
+                "Rename the metric, or change the layout's best."
+            )
+        taken[name] = f"the best by {track.metric!r}"
+
+
 def are_stale(files: Files) -> bool:
     wrong = any(not _holds(files, wish) for wish in _wishes(files))
     return wrong or bool(files.catalog.abandoned or _outdated(files))
@@ -41,7 +57,9 @@ def are_stale(files: Files) -> bool:
 
 def update(files: Files) -> None:
     """Point each name at its checkpoint; only then remove the names that this outdates."""
-    while wish := next((wish for wish in _wishes(files) if not _holds(files, wish)), None):
+    tried: set[_Wish] = set()  # Two names that undo each other must not go on for ever.
+    while wish := next((w for w in _wishes(files) if not (w in tried or _holds(files, w))), None):
+        tried.add(wish)
         try:
             _grant(files, wish)
         except CorruptCheckpointError as error:
@@ -54,7 +72,7 @@ def update(files: Files) -> None:
 
 def _wishes(files: Files) -> Iterator[_Wish]:
     layout = files.layout
-    for track in best_owners(layout, files.tracks):
+    for track in best_owners(layout, files.naming_tracks()):
         if best := track.winner(files.history):
             name = str(layout.best_name(track.metric, best.step))
             yield _Wish(name, "best", layout.best_kind, files.catalog.firsts()[best.step])
@@ -104,7 +122,7 @@ def _can_give_up_its_name(files: Files, file: File) -> bool:
     checkpoint = files.history.at(file.step or 0)
     assert checkpoint is not None
     unwanted = not verdict(files.plugins, checkpoint, files.history).keep
-    return unwanted and files.owns(file) and file.step not in files.catalog.pins
+    return unwanted and files.owns(file) and not files.catalog.is_protected(file.step)
 
 
 def _restamp(files: Files, source: File, name: str) -> None:
@@ -117,7 +135,7 @@ def _restamp(files: Files, source: File, name: str) -> None:
         data = contents.data
         for entry in files.layout.best_omits:
             data.pop(files.layout.keys.get(entry, entry), None)
-        write_bests(data, files.tracks, files.history, step)
+        write_bests(data, files.naming_tracks(), files.history, step)
         data[KEY]["metrics"] = dict(files.catalog.scores.get(step, {}))
         encoded = Encoded(data)
         if source.folder:
@@ -138,11 +156,11 @@ def _outdated(files: Files) -> list[str]:
     catalog, layout = files.catalog, files.layout
     names = [name for name, target in catalog.links.items() if target not in catalog.files]
     names = [name for name in names if layout.match(catalog.links[name])]
-    for track in best_owners(layout, files.tracks):
+    for track in best_owners(layout, files.naming_tracks()):
         # Going back can put a checkpoint with no score under the name that a best link leads to.
         for name, target in catalog.links.items():
             file = catalog.files.get(target)
-            ours = file and file.run == catalog.run and file.step not in catalog.pins
+            ours = file and file.run == catalog.run and not catalog.is_protected(file.step)
             held = (file and file.step) or 0
             unscored = math.isnan(catalog.scores.get(held, {}).get(track.metric, math.nan))
             if ours and unscored and layout.best_name(track.metric, held) == name:

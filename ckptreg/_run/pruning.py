@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Set
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
+from ckptreg._policy.history import Checkpoint
 from ckptreg._policy.retention import Verdict, verdicts
-from ckptreg._run.catalog import File
+from ckptreg._run.catalog import MARKED, File
 from ckptreg._run.files import Files
 from ckptreg._run.header import header_of
 from ckptreg._run.names import newest
@@ -22,8 +23,8 @@ def judge(files: Files) -> list[Verdict]:
     spared = {
         (file.step, file.role)
         for file in catalog.files.values()
-        if kinds.get(file.role) == "file" and not file.damage and file.step is not None
-        if firsts[file.step].role == "numbered"
+        if kinds.get(file.role) == "file" and not file.damage and file.step in firsts
+        if firsts[file.step or 0].role == "numbered"
     }
     last = newest(files)
     linked = {
@@ -35,14 +36,36 @@ def judge(files: Files) -> list[Verdict]:
         "newest": {last.step} if last and (last.step, "latest") not in spared else set(),
         "best": {step for step in files.winners() if (step, "best") not in spared}
         | {step for step, file in firsts.items() if file.role == "best" or file.name in linked},
-        "pinned": catalog.pins,
+        "pinned": catalog.pins | {catalog.named},
         "not written by this run": {step for step, file in firsts.items() if not files.owns(file)},
     }
     protections = defaultdict(list)
     for reason, steps in protected.items():
         for step in firsts.keys() & steps:
             protections[step].append(reason)
+    for track, step in files.former_winners().items():
+        protections[step].append(f"the best by {track.metric}, until unpin({step})")
+    for step, reason in () if files.releases_held else catalog.held.items():
+        protections[step].append(f"{reason}, until unpin({step})")
     return verdicts(files.plugins, files.history, protections)
+
+
+def judge_marked(files: Files, newest_name: str | None = None) -> list[Verdict]:
+    """A verdict on each marked checkpoint. Only the newest stays, besides the pinned ones."""
+    marked, judged = files.catalog.marked(), []
+    if marked and newest_name is None:
+        newest_name = max(marked, key=lambda file: file.time).name
+    for file in marked:
+        reasons = {
+            f"the newest that is marked ({file.mark})": file.name == newest_name,
+            "pinned": files.catalog.is_protected(file.step),
+            "not written by this run": not files.owns(file),
+        }
+        path = files.store.locate(file.name)
+        checkpoint = Checkpoint(file.step or 0, {}, file.time, path, file.mark)
+        kept_by = tuple(reason for reason, holds in reasons.items() if holds)
+        judged.append(Verdict(checkpoint, bool(kept_by), kept_by or ("the rule for marked files",)))
+    return judged
 
 
 def doomed(files: Files, judged: list[Verdict]) -> list[tuple[File, Verdict]]:
@@ -52,6 +75,7 @@ def doomed(files: Files, judged: list[Verdict]) -> list[tuple[File, Verdict]]:
         (file, unkept[file.step])
         for file in files.catalog.files.values()
         if file.step in unkept and file.role == "numbered" and not file.damage and files.owns(file)
+        if file.mark == unkept[file.step].checkpoint.mark
     ]
     return sorted(found, key=lambda pair: pair[1].checkpoint.step)
 
@@ -59,6 +83,18 @@ def doomed(files: Files, judged: list[Verdict]) -> list[tuple[File, Verdict]]:
 def prune(files: Files) -> None:
     judged = judge(files) if files.plugins.implements("should_keep") else []
     files.catalog.reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}
+    _delete_unkept(files, judged + judge_marked(files))
+
+
+def prune_marked(files: Files, newest_name: str) -> None:
+    """Delete the marked checkpoints that a new one outdates, those that were set aside too."""
+    _delete_unkept(files, judge_marked(files, newest_name))
+    for name in files.store.list(MARKED):
+        if f"{MARKED}/{name}" != newest_name and files.layout.match(name):
+            files.delete(f"{MARKED}/{name}", "a newer checkpoint is marked")
+
+
+def _delete_unkept(files: Files, judged: list[Verdict]) -> None:
     for file, verdict in doomed(files, judged):
         if _is_still(files, file):
             files.delete(file.name, f"not kept by {' or '.join(verdict.reasons)}")

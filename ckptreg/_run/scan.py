@@ -14,7 +14,7 @@ from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
 from ckptreg._formats.contents import reading
 from ckptreg._formats.sharded import MANIFEST
 from ckptreg._formats.stored import StoredTensor
-from ckptreg._policy.history import Track
+from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout, Match
 from ckptreg._policy.scores import get_entry, read_bests
 from ckptreg._run.catalog import INDEX, Catalog, File
@@ -59,6 +59,7 @@ class Scan:
     ``known`` is a writer's own catalog, which nothing but a person can have outdated. Without
     one, the index is a hint: a crash may have come between a file and its entry.
     ``missed`` has the listed names that could not be opened, as when a writer is removing them.
+    ``gone`` has the run's newest and best files that are no longer there, with their steps.
     """
 
     def __init__(
@@ -93,7 +94,10 @@ class Scan:
         for file, header, bests in sorted(self._new, key=self._age):
             self._learn(file, header, bests)
         if not self.indexed:
-            self._protect_best()
+            self._hold_all()
+        # A listing can be older than the index, so this too calls for a second look.
+        self.gone = self._gone(index) if self.catalog.serial == serial or not self.indexed else {}
+        self.missed.update(self.gone)
 
     @property
     def strays(self) -> list[str]:
@@ -101,8 +105,24 @@ class Scan:
         return [name for name in self.listed if name in self.items and not self._layout.match(name)]
 
     @property
-    def vanished(self) -> bool:
-        return bool(self.listed or self.catalog.links) and not self.catalog.files
+    def newest_gone(self) -> list[str]:
+        """The files that are gone, and were newer than any that is left."""
+        newest = max((file.step or 0 for file in self.catalog.files.values()), default=-1)
+        return [name for name, step in self.gone.items() if step > newest]
+
+    def _gone(self, index: Catalog) -> dict[str, int]:
+        catalog = self.catalog
+        if not self.indexed:
+            absent = sorted(set(catalog.links.values()) - self.items.keys())
+            return {name: m.step or 0 for name in absent if (m := self._layout.match(name))}
+        if self.listed.keys() <= catalog.files.keys():
+            return {}
+        had = index.firsts()
+        ranked = History(Checkpoint(step, index.scores.get(step, {})) for step in had)
+        bests = (track.winner(ranked) for track in index.followed)
+        steps = {*list(had)[-1:], *(best.step for best in bests if best)}
+        steps -= {file.step for file in catalog.files.values()}
+        return {had[s].name: s for s in sorted(steps) if self._layout.match(had[s].name)}
 
     def _read_index(self) -> Catalog | None:
         if INDEX not in self.items:
@@ -170,6 +190,7 @@ class Scan:
             # A copy that somebody made under another step's name, or linked to, is theirs.
             run = header.run if match.step in (None, header.step) and not item.target else None
             file = replace(file, step=header.step, id=header.id, run=run, time=header.time)
+            file = replace(file, mark=header.mark or None, retried=header.retried)
         elif step is not None:
             file = replace(file, step=step)
         elif match.step is None:
@@ -215,8 +236,11 @@ class Scan:
             catalog.serial = header.serial  # The index has not heard of this save.
             if self.indexed:
                 self._go_back(header)
-            catalog.scores.update({**header.scores, step: {}})
+            catalog.scores.update(header.scores if file.mark else {**header.scores, step: {}})
+            catalog.held = {**header.held, **(catalog.held if self.indexed else {})}
             catalog.pins = set(header.pins) | (catalog.pins if self.indexed else set())
+        if file.mark:  # Its scores never count.
+            return
         if bests and (header is None or header.run != catalog.run):
             catalog.inherited[step] = {**catalog.inherited.get(step, {}), **bests}
         if header:
@@ -229,20 +253,22 @@ class Scan:
                     own = {track.metric: bests[track.metric]}
                     catalog.scores[step] = {**catalog.scores.get(step, {}), **own}
 
-    def _protect_best(self) -> None:
-        """A late score lived only in the index, but the best name still shows where it was."""
+    def _hold_all(self) -> None:
+        """Pins and scores that came after the last save were in the index alone."""
         catalog = self.catalog
+        for step, file in catalog.firsts().items():
+            if file.id:
+                catalog.held.setdefault(step, "perhaps pinned or scored before the index was lost")
         for name in [*catalog.links, *catalog.files]:
-            file, match = catalog.files.get(catalog.links.get(name, name)), self._layout.match(name)
-            best = match is not None and match.role == "best"
-            if not (best and file and file.run == catalog.run and file.step is not None):
+            best = catalog.files.get(catalog.links.get(name, name))
+            match = self._layout.match(name)
+            if not (match and match.role == "best" and best and best.run == catalog.run):
                 continue
-            owners = best_owners(self._layout, self._tracks)
-            named = (t for t in owners if self._layout.best_name(t.metric, file.step) == name)
-            scores = catalog.scores.get(file.step, {})
+            step, owners = best.step or 0, best_owners(self._layout, self._tracks)
+            named = (t for t in owners if self._layout.best_name(t.metric, step) == name)
+            scores = catalog.scores.get(step, {})
             if not scores or any(track.metric not in scores for track in named):
-                catalog.pins.add(file.step)
                 warn(
-                    f"The score of step {file.step}, the best in {self._store.locate()}, was lost "
-                    "with the index, so that step is pinned. Give it again with record_metrics."
+                    f"The score of step {step}, the best in {self._store.locate()}, was lost with "
+                    "the index. The checkpoint stays; give its score again with record_metrics."
                 )

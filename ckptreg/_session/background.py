@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures.thread  # Its exit hook must be registered first, so that it runs last.
+import multiprocessing
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Those with a write in flight, or with an error that nobody has been given yet.
 _UNFINISHED: set[Background] = set()
@@ -48,13 +50,18 @@ class Background:
             _UNFINISHED.discard(self)
             outcome.set_result(None)
 
+    @property
+    def is_this_thread(self) -> bool:
+        """Whether the caller is a hook that the write has called."""
+        return self._write is not None and self._write.thread is threading.current_thread()
+
     def join(self) -> BaseException | None:
         """Wait for the write, and give its error, which ``wait`` will still raise."""
         write = self._write
         if write is None or write.outcome.cancelled():
             return None
         # Neither a hook that the write calls nor a forked worker has anything to wait for.
-        if write.thread is threading.current_thread() or write.process != os.getpid():
+        if self.is_this_thread or write.process != os.getpid():
             return None
         return write.outcome.exception()
 
@@ -77,6 +84,34 @@ def _finish_at_exit() -> None:
         if (error := background.join()) is not None:
             _UNFINISHED.discard(background)
             traceback.print_exception(error)
+            _fail_the_exit()
+
+
+def _fail_the_exit() -> None:
+    if multiprocessing.parent_process():  # Its status is settled already, and it is about to end.
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(1)
+    sys.stderr = _FailsLastFlush(sys.stderr)
+
+
+class _FailsLastFlush:
+    """Makes the process exit with status 120, which Python documents for a failed last flush.
+
+    An exit handler has no other way to change the status, short of ``os._exit``. That would skip
+    the program's own handlers, and lose what its open files have buffered.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._is_last = stream, sys.is_finalizing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if self._is_last():
+            raise OSError("a background save has failed")
 
 
 # Python shuts its executors down before it waits for threads or calls `atexit`, and an upload needs

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,9 +19,11 @@ from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import as_metrics, mistyped_metric, warn_if_unranked
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.directory import Directory
+from ckptreg._run.names import check_best_names
 from ckptreg._session import ranks
 from ckptreg._session.background import Background
 from ckptreg._session.leading import lead
+from ckptreg._session.lineage import lineage_of
 from ckptreg._session.payload import PayloadBuilder
 from ckptreg._session.preemption import Cadence
 from ckptreg._session.resuming import Resumed, Resumer, warm_sources
@@ -33,7 +38,8 @@ class Checkpointer:
     """Saves, prunes and resumes one training run.
 
     It becomes the directory's one writer at its first save, so an evaluation job may resume from
-    a live run. With several ranks, every rank makes the same calls and rank 0 writes.
+    a live run. With several ranks, every rank makes the same calls and rank 0 writes. Calls
+    from several threads take turns.
 
     Args:
         directory: A path, or an fsspec URL such as ``s3://bucket/run``.
@@ -74,6 +80,7 @@ class Checkpointer:
     ) -> None:
         registry = Plugins(plugins)
         layout = registry.layout(layout)
+        check_best_names(layout, registry.tracks())
         store = store_at(directory, storage_options)
         store.patience = lock_timeout
         self._state = LiveState(state, registry)
@@ -83,7 +90,16 @@ class Checkpointer:
         self._background = Background(str(store.locate()))
         self._background.join_all()
         self._closed: CheckpointError | None = None
-        self._directory = Directory(store, registry, layout, adopt=adopt, take_over=self._give_way)
+        self._lock = threading.RLock()
+        self._saving = self._gathering = False
+        self._directory = Directory(
+            store,
+            registry,
+            layout,
+            adopt=adopt,
+            take_over=self._give_way,
+            lineage=lineage_of(self._state),
+        )
         self._new_builder = partial(
             PayloadBuilder,
             self._state,
@@ -106,9 +122,13 @@ class Checkpointer:
 
     @property
     def history(self) -> History:
-        """The checkpoints as of the last call, once any write in flight has ended."""
-        self._background.join()
-        return self._directory.history
+        """The checkpoints as of the last call, once any write in flight has ended.
+
+        Marked checkpoints are not among them; ``explain`` lists those too.
+        """
+        with self._turn():
+            self._background.join()
+            return self._directory.history
 
     @property
     def tracks(self) -> tuple[Track, ...]:
@@ -117,15 +137,17 @@ class Checkpointer:
 
     def follow(self, track: Track) -> None:
         """Follow one more score, for a trainer that learns its name only at a first validation."""
-        self._ready()
-        self._directory.tracks.append(track)
-        self._builder = self._new_builder()
-        self._directory.refresh()
+        with self._changing():
+            check_best_names(self.layout, [*self.tracks, track])
+            self._directory.tracks.append(track)
+            self._builder = self._new_builder()
+            self._directory.refresh()
 
     def explain(self) -> list[Verdict]:
         """Each checkpoint, oldest first, with the reasons why it is kept."""
-        self._background.join()
-        return self._directory.verdicts()
+        with self._turn():
+            self._background.join()
+            return self._directory.verdicts()
 
     def resume(
         self,
@@ -136,7 +158,7 @@ class Checkpointer:
         skip: Iterable[str] = (),
         strict: bool = True,
         min_coverage: float | None = None,
-        settings: Literal["new", "stored"] | None = None,
+        settings: Literal["new", "stored", "edited"] | None = None,
         pin: bool = True,
     ) -> Resumed:
         """Load ``source``, else the newest sound checkpoint, else ``init_from``, else nothing.
@@ -151,28 +173,41 @@ class Checkpointer:
                 replaces the default check, so it can lower the bar as well as raise it.
             settings: Which settings win if an optimizer or a scheduler was built with others than
                 the stored run's: ``"new"`` or ``"stored"``. By default that raises.
-            pin: Whether a ``source`` in this directory is pinned.
+            pin: Whether the next save pins a ``source`` that is in this directory.
+
+        Returns:
+            The step to go on with, and what was loaded.
+
+        Raises:
+            MismatchError: The file does not fit the state, which is unchanged.
+            CorruptCheckpointError: ``source`` is damaged, or every checkpoint is.
+            DivergedError: Every checkpoint is marked, or the run has already fallen back to the
+                newest sound one and diverged again.
+            NotFoundError: ``source`` or ``init_from`` does not exist.
         """
-        self._ready()
-        self._background.join_all()
-        sources = warm_sources(init_from, self._state)
-        resumer = Resumer(
-            self._directory,
-            self._state,
-            self._ranks,
-            self._translator,
-            self._options,
-            skip=skip,
-            strict=strict,
-            min_coverage=min_coverage,
-            settings=settings,
-        )
-        if source is not None:
-            return resumer.from_source(source, pin=pin)
-        if resumed := resumer.from_newest():
-            return resumed
-        keys = init_key if isinstance(init_key, Mapping) else dict.fromkeys(sources, init_key)
-        return resumer.warm_start(sources, keys) if sources else Resumed(self.layout.first_step)
+        with self._changing():
+            self._refuse_inside_save("resume")
+            self._background.join_all()
+            sources = warm_sources(init_from, self._state)
+            resumer = Resumer(
+                self._directory,
+                self._state,
+                self._ranks,
+                self._translator,
+                self._options,
+                skip=skip,
+                strict=strict,
+                min_coverage=min_coverage,
+                settings=settings,
+            )
+            if source is not None:
+                return resumer.from_source(source, pin=pin)
+            if resumed := resumer.from_newest():
+                return resumed
+            if not sources:
+                return Resumed(self.layout.first_step)
+            keys = init_key if isinstance(init_key, Mapping) else dict.fromkeys(sources, init_key)
+            return resumer.warm_start(sources, keys)
 
     def due(self) -> bool:
         """Whether ``every_minutes`` or a signal calls for a save. All ranks get the same answer."""
@@ -186,18 +221,55 @@ class Checkpointer:
         *,
         only_if_best: bool = False,
     ) -> Checkpoint | None:
-        """Record that ``step`` is finished. Gives None if no file was called for.
+        """Record that ``step`` is finished.
 
-        ``extra`` is stored at the file's top level. With ``only_if_best``, the scores always count
-        but a file is written only for a new best.
+        If the model has become NaN or infinite, the checkpoint is marked and replaces no other.
+
+        Args:
+            step: The step that has just been trained.
+            metrics: Its scores, by name.
+            extra: Anything else to store, at the file's top level.
+            only_if_best: Write a file only for a new best. The scores count in any case.
+
+        Returns:
+            The checkpoint, or None if no file was called for.
+
+        Raises:
+            Preempted: A signal has asked the job to stop. The step is safely saved.
+            StorageError: The disk or the server refused. Earlier checkpoints are intact.
+            DirectoryBusyError: Another writer has the directory.
         """
+        with self._turn():
+            self._refuse_inside_save("save")
+            if self._cadence.signal and self._ranks.size == 1 and not self._closed:
+                self._background.join()  # An earlier write's error must not cost the last save.
+            else:
+                self._check_open()
+            try:
+                self._saving = True
+                checkpoint, signal = self._save(step, metrics, extra, only_if_best=only_if_best)
+            finally:
+                self._saving = self._gathering = False
+            if signal:
+                logger.info("Stopping after step %d, on signal %d", step, signal)
+                self._cadence.answer()
+                self.close()
+                raise Preempted(as_step(step), signal)
+            return checkpoint
+
+    def _save(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        extra: Mapping[str, Any] | None,
+        *,
+        only_if_best: bool,
+    ) -> tuple[Checkpoint | None, int | None]:
+        """The checkpoint, and the signal on which the job is now to stop."""
         group = self._ranks
-        if self._cadence.signal and group.size == 1 and not self._closed:
-            self._background.join()  # An earlier write's error must not cost the last save.
-        else:
-            self._ready()
         if group.size > 1 and self._state.needs_all_ranks():
             group.expect_all("save")
+        self._gathering = True
         save = Save(
             self._directory,
             self._builder,
@@ -209,23 +281,20 @@ class Checkpointer:
             only_if_best=only_if_best,
             signal=self._cadence.signal,
         )
+        self._gathering = False
         full = save.draft.wanted and save.draft.file.role == "numbered"
         if full:
             self._cadence.restart()
         if self._snapshotter and save.draft.wanted and not save.signal:
+            checkpoint = save.draft.checkpoint
             self._background.start(save.finish)
-            return save.draft.checkpoint
-        checkpoint = save.finish()
+            return checkpoint, None
+        written = save.finish()
         # Alone, a signal that came during the write need not wait for another step.
-        if signal := save.signal or (full and group.size == 1 and self._cadence.signal):
-            logger.info("Stopping after step %d, on signal %d", step, signal)
-            self.close()
-            raise Preempted(save.draft.header.step, signal)
-        return checkpoint
+        return written, save.signal or (self._cadence.signal if full and group.size == 1 else None)
 
     def record_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Add scores to a saved step, and update the best files and retention."""
-        self._ready()
         directory, step = self._directory, as_step(step)
 
         def record() -> None:
@@ -236,35 +305,50 @@ class Checkpointer:
             if problem := mistyped_metric(directory.tracks, scores, directory.history, step):
                 raise ConfigError(problem)
 
-        lead(self._ranks, directory, "record_metrics", record)
+        self._change("record_metrics", record)
 
     def pin(self, step: int) -> None:
         """Protect a step from retention, over restarts too."""
-        self._pin(step, pinned=True)
+        self._change("pin", lambda: self._directory.pin(as_step(step), pinned=True))
 
     def unpin(self, step: int) -> None:
-        """Leave a step to the plugins again, from the next save on."""
-        self._pin(step, pinned=False)
+        """Leave a step to the plugins again, from the next save on.
+
+        This also releases a step that ckptreg holds for a reason of its own; see ``explain``.
+        """
+        self._change("pin", lambda: self._directory.pin(as_step(step), pinned=False))
 
     def adopt(self, steps: Iterable[int]) -> None:
         """Let retention delete these steps although this run did not write them."""
-        self._ready()
-        lead(self._ranks, self._directory, "adopt", lambda: self._directory.adopt(set(steps)))
+        self._change("adopt", lambda: self._directory.adopt(set(steps)))
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise what stopped it."""
-        self._background.wait()
+        with self._turn():
+            self._background.wait()
 
     def close(self) -> None:
-        """Wait for the last save, and let the directory go."""
-        self._background.join()  # If a Ctrl-C ends this, the write goes on and keeps the lock.
-        try:
-            self.wait()
-        finally:
-            self._closed = self._closed or ConfigError("This Checkpointer is closed.")
-            self._snapshotter = None
-            self._directory.release()
-            self._cadence.close()
+        """Wait for the last save, and release the directory's lock.
+
+        Raises:
+            Preempted: A signal has asked the job to stop, and no save has answered it.
+        """
+        failing = sys.exc_info()[1] is not None
+        with self._turn():
+            self._background.join()  # If a Ctrl-C ends this, the write goes on and keeps the lock.
+            was_open = self._closed is None
+            try:
+                self.wait()
+            finally:
+                self._closed = self._closed or ConfigError("This Checkpointer is closed.")
+                self._snapshotter = None
+                self._directory.release()
+                self._cadence.close()
+        # An error that is on its way out stays visible, and the next Checkpointer gets the signal.
+        if was_open and (signal := self._cadence.pass_on()) and not failing:
+            self._cadence.answer()
+            history = self._directory.history
+            raise Preempted(history[-1].step if history else None, signal)
 
     def __enter__(self) -> Checkpointer:
         return self
@@ -277,20 +361,42 @@ class Checkpointer:
         # Looked up at each call, since the process group may be made after this object.
         return ranks.current(distributed=self._distributed, timeout=self._timeout)
 
-    def _ready(self) -> None:
-        self.wait()
+    def _turn(self) -> AbstractContextManager[object]:
+        # A hook on the writing thread needs no turn, since every other call waits for that thread.
+        return nullcontext() if self._background.is_this_thread else self._lock
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._turn():
+            if self._gathering:  # The save that is under way would undo the change.
+                raise ConfigError(
+                    "A run cannot be changed while a save gathers its state, as in on_save. Do it "
+                    "in after_save, or once save() has returned."
+                )
+            self._check_open()
+            yield
+
+    def _change(self, call: str, change: Callable[[], None]) -> None:
+        with self._changing():
+            lead(self._ranks, self._directory, call, change)
+
+    def _refuse_inside_save(self, call: str) -> None:
+        if self._saving or self._background.is_this_thread:
+            raise ConfigError(
+                f"{call}() was called from inside a save, by a hook or a signal handler. To save "
+                "on a signal, pass preemption=True."
+            )
+
+    def _check_open(self) -> None:
+        self._background.wait()
         if self._closed:
             raise self._closed
 
-    def _pin(self, step: int, *, pinned: bool) -> None:
-        self._ready()
-        directory = self._directory
-        lead(self._ranks, directory, "pin", lambda: directory.pin(as_step(step), pinned=pinned))
-
     def _give_way(self) -> None:
-        self._background.join()
-        self._closed = DirectoryBusyError(
-            f"A newer Checkpointer in this process has taken over {self.directory}."
-        )
-        self._cadence.close()
-        self._directory.release()
+        with self._turn():
+            self._background.join()
+            self._closed = DirectoryBusyError(
+                f"A newer Checkpointer in this process has taken over {self.directory}."
+            )
+            self._cadence.close()
+            self._directory.release()

@@ -11,6 +11,9 @@ from typing import Any
 
 from ckptreg._errors import ConfigError
 
+# The signals that no save has answered yet. They are the process's, not one Checkpointer's.
+_UNANSWERED: set[int] = set()
+
 
 class Cadence:
     """A signal only sets a flag: the save waits for a step boundary, where the state is whole."""
@@ -18,7 +21,6 @@ class Cadence:
     def __init__(self, preemption: bool | Iterable[int], minutes: float | None) -> None:
         if minutes is not None and not (isinstance(minutes, int | float) and minutes > 0):
             raise ConfigError(f"every_minutes must be a number above 0, not {minutes!r}.")
-        self.signal: int | None = None
         self._minutes, self._since, self._pid = minutes, time.monotonic(), os.getpid()
         self._closed = False
         numbers = _signals(preemption)
@@ -34,7 +36,34 @@ class Cadence:
             before = self._before[signal.Signals(number)] or signal.SIG_DFL
             signal.signal(number, before)
             before(number, frame) if callable(before) else signal.raise_signal(number)
-        self.signal = number
+        else:
+            _UNANSWERED.add(number)
+
+    @property
+    def signal(self) -> int | None:
+        """A signal that this listens for, and that has arrived."""
+        return next((int(number) for number in self._before if number in _UNANSWERED), None)
+
+    def answer(self) -> None:
+        """Take note that the job is stopping, as the signals asked."""
+        _UNANSWERED.difference_update(self._before)
+
+    def pass_on(self) -> int | None:
+        """Once closed, give the unanswered signals to the handlers that were there before.
+
+        Returns:
+            A signal that has no such handler, and so would have ended the process.
+        """
+        fatal = None
+        for number in _UNANSWERED & self._before.keys():
+            before = self._before[signal.Signals(number)]
+            if before in (None, signal.SIG_DFL):
+                fatal = int(number)
+                continue
+            _UNANSWERED.discard(number)
+            if callable(before):
+                before(number, None)
+        return fatal
 
     def is_due(self) -> bool:
         late = self._minutes is not None and time.monotonic() - self._since >= 60 * self._minutes

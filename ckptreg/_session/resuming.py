@@ -25,12 +25,12 @@ from ckptreg._policy.scores import read_bests
 from ckptreg._run import finding
 from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
-from ckptreg._run.draft import Position
 from ckptreg._session.leading import lead
 from ckptreg._session.opened import Opened
 from ckptreg._session.ranks import Ranks
 from ckptreg._session.restoring import RNG, Restoration
 from ckptreg._session.translator import Translator
+from ckptreg._state import divergence
 from ckptreg._state.live import LiveState
 from ckptreg._state.modules import ModuleLoad, check_min_coverage
 from ckptreg._state.transaction import Transaction
@@ -61,13 +61,14 @@ class Resumer:
     skip: Iterable[str]
     strict: bool
     min_coverage: float | None
-    settings: Literal["new", "stored"] | None
+    settings: Literal["new", "stored", "edited"] | None
     _missed: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
         check_min_coverage(self.min_coverage)
-        if self.settings not in (None, "new", "stored"):
+        # The adapters pass "edited": the new settings win where the file records the old ones.
+        if self.settings not in (None, "new", "stored", "edited"):
             raise ConfigError(f"settings must be 'new' or 'stored', not {self.settings!r}.")
         names = [*self.state.objects, *self.state.plugins, RNG]
         for name in self.skip:
@@ -88,13 +89,15 @@ class Resumer:
         return self._restore(lambda: open_source(text, self.options), path, match and match.step)
 
     def from_newest(self) -> Resumed | None:
-        while file := self._find(lambda: finding.newest_sound(self.directory)):
+        while file := self._find(lambda: finding.newest_to_resume(self.directory)):
             try:
                 if resumed := self._from_file(file, pin=False):
+                    if self.ranks.rank == 0:
+                        finding.warn_of_fallback(self.directory, file)
                     return resumed
             except CorruptCheckpointError as error:
                 self.directory.files.mark_damaged(file, str(error))
-        self.directory.position = Position()
+        self.directory.resumed_at(None)
         return None
 
     def warm_start(self, sources: Mapping[str, Source], keys: Mapping[str, str | None]) -> Resumed:
@@ -120,6 +123,7 @@ class Resumer:
 
         self.ranks.together("resume.check", check)
         self._apply(transaction)
+        divergence.remember_loaded(self.state.modules[name] for name in sources)
         left = dict.fromkeys(self.state.modules.keys() - sources, "init_from has nothing for it")
         report = replace(transaction.report(), skipped=left)
         logger.info("Warm start from %s", report)
@@ -153,7 +157,7 @@ class Resumer:
     ) -> Resumed:
         directory, layout = self.directory, self.directory.layout
 
-        def check() -> tuple[Restoration, ResumePlan, dict[str, Any], dict[str, float]]:
+        def check() -> tuple[Opened, Restoration, ResumePlan, dict[str, Any], dict[str, float]]:
             with open_it() as contents:
                 file = Opened(contents, layout, self.ranks.rank)
                 step = file.step(named_step)
@@ -175,18 +179,29 @@ class Resumer:
                         f"{file.name} does not record a step, so it cannot be resumed. To take its "
                         "weights and start anew, use init_from."
                     )
-                return restoration, plan, restoration.extra([layout.step_key]), bests
+                return file, restoration, plan, restoration.extra([layout.step_key]), bests
 
-        restoration, plan, extra, bests = self.ranks.together("resume.check", check)
+        file, restoration, plan, extra, bests = self.ranks.together("resume.check", check)
         self._apply(restoration)
         step = plan.step
-        if listed and self.ranks.rank == 0:
-            finding.warn_of_fallback(directory, listed)
+        report, header = restoration.report(), file.header
         directory.resumed_at(step, inherited=None if listed else bests, pin=pin)
-        lead(self.ranks, directory, "resume.tidy", directory.tidy)
-        report = restoration.report()
+        directory.lineage.start_from((step, header and header.id), self._left_out(file, report))
+        if not (header and header.mark):
+            divergence.remember_loaded(self.state.modules.values())
+        if listed:
+            lead(self.ranks, directory, "resume.tidy", directory.tidy)
         logger.info("Resumed step %s from %s", step, report)
         return Resumed(plan.next_step, path, step, plan.metrics, extra, report)
+
+    def _left_out(self, file: Opened, report: LoadReport) -> list[str]:
+        """The state in a file that the run goes on without, so that later files will lack it."""
+        entries = {name: file.entries.get(name) for name in file.described.get("names", ())}
+        entries.update(file.header.plugins if file.header else {})
+        empty = (name for name, held in entries.items() if isinstance(held, Mapping) and not held)
+        stored = sorted({name for name, held in entries.items() if held is not None} - set(empty))
+        live = {*self.state.objects, *self.state.plugins} - report.skipped.keys()
+        return [name for name in stored if name not in live] + report.unexpected
 
     def _plan(
         self, file: Opened, step: int | None, bests: dict[str, float], *, listed: bool

@@ -30,12 +30,18 @@ _ON_PURPOSE: dict[int, dict[str, int]] = {}
 
 def remember_start(module: nn.Module) -> None:
     """Count the infinities that a module starts with, such as a mask's, unless that is known."""
-    if id(module) in _ON_PURPOSE:
-        return
-    tensors = _learned(Unwrapped(module))
-    counts = {key: count for key, tensor in tensors if (count := _count_on_purpose(tensor))}
-    _ON_PURPOSE[id(module)] = counts
-    weakref.finalize(module, _ON_PURPOSE.pop, id(module), None)
+    if id(module) not in _ON_PURPOSE:
+        _ON_PURPOSE[id(module)] = {}
+        weakref.finalize(module, _ON_PURPOSE.pop, id(module), None)
+        remember_loaded([module])
+
+
+def remember_loaded(modules: Iterable[nn.Module]) -> None:
+    """Count them again for the modules that are watched, since a file may have brought more."""
+    for module in modules:
+        if (counts := _ON_PURPOSE.get(id(module))) is not None:
+            for key, tensor in _learned(Unwrapped(module)):
+                counts[key] = max(counts.get(key, 0), _count_on_purpose(tensor))
 
 
 def watched(modules: Mapping[str, nn.Module], payload: Mapping[str, Any]) -> list[Watched]:

@@ -16,8 +16,9 @@ from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import as_metrics, mistyped_metric
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run import names, pruning
-from ckptreg._run.draft import Position, draft_save
+from ckptreg._run.draft import draft_save
 from ckptreg._run.files import Files
+from ckptreg._run.position import Lineage, Position
 from ckptreg._storage.store import Item, Store
 
 
@@ -61,6 +62,7 @@ def simulate(
     layout = registry.layout(layout)
     if layout.latest_kind == "pointer":  # It holds no step, and may be outside the directory.
         layout = replace(layout, latest=None)
+    names.check_best_names(layout, registry.tracks())
     files = _PaperFiles(_NoStore(), layout, registry, adopt=False)
     deleted: dict[int, int] = {}
     for step, metrics in _saves(steps, scores or {}):
@@ -97,16 +99,8 @@ class _PaperFiles(Files):
     """Does what ``Directory`` does at a save, less the reading and writing."""
 
     def save(self, step: int, metrics: Mapping[str, float], time: float) -> None:
-        draft = draft_save(
-            self.catalog,
-            Position(),
-            step,
-            metrics,
-            only_if_best=False,
-            layout=self.layout,
-            tracks=self.tracks,
-            history_of=self.history_of,
-        )
+        lineage = Lineage({(file.step, file.id) for file in self.catalog.files.values()})
+        draft = draft_save(self, Position(), lineage, step, metrics, only_if_best=False)
         self.use(draft.catalog)
         self.add(replace(draft.file, id=None, time=time))  # With no id, it is copied unread.
         self.settle()
@@ -149,7 +143,7 @@ class _NoStore(Store):
 
     def delete(self, name: str) -> None: ...
 
-    def claim(self, take_over: Callable[[], None]) -> None: ...
+    def claim(self, take_over: Callable[[], None] | None) -> None: ...
 
     def release(self) -> None: ...
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from ckptreg._policy.history import Mode
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._run.files import SET_ASIDE
+from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._layouts import SUFFIXES
-from ckptreg.tools._runs import Run, size_of
+from ckptreg.tools._runs import Run, files_by_step, size_of
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def ls(
     """List a run, even a live one. With ``plugins``, the reasons are theirs and not the run's."""
     run = Run(directory, plugins, storage_options)
     catalog, items = run.catalog, run.scan.items
-    steps = catalog.by_step()
+    steps = files_by_step(run)
 
     def listed(verdict: Verdict) -> ListedStep:
         step = verdict.checkpoint.step

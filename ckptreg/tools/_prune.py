@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run import pruning
-from ckptreg._run.files import SET_ASIDE
+from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.header import header_of
 from ckptreg._storage.sources import Source, StorageOptions, open_in
 from ckptreg._storage.store import Item
-from ckptreg.tools._runs import Run, size_of
+from ckptreg.tools._runs import Run, files_by_step, size_of
 
 _FOREIGN = "not written by this run"
 
@@ -59,7 +59,7 @@ def prune(
         plugins: The policy. It does not replace the run's own.
         set_aside: Also clear what was set aside when the run went back.
         delete: Do it, once the newest and the best have been verified. A live run refuses.
-        adopt: Include the files that this run did not write.
+        adopt: Include the files that this run did not write, and those that ckptreg holds.
         take_over: Needed to change a directory at a URL, where that would stop a live run.
         storage_options: For fsspec, where the directory is a URL.
     """
@@ -99,7 +99,7 @@ def unpin(
 
 
 def _set_pin(run: Run, step: int, *, pinned: bool, take_over: bool) -> None:
-    if run.history.at(step) is None and (pinned or step not in run.catalog.pins):
+    if step not in files_by_step(run) and (pinned or not run.catalog.is_protected(step)):
         raise ConfigError(
             f"{run.store.locate()} has no checkpoint of step {step}. The newest are: "
             f"{listing(checkpoint.step for checkpoint in reversed(run.history))}."
@@ -109,11 +109,12 @@ def _set_pin(run: Run, step: int, *, pinned: bool, take_over: bool) -> None:
 
 
 def _plan(run: Run, *, set_aside: bool) -> Pruning:
-    verdicts, steps = run.verdicts(), run.catalog.by_step()
+    verdicts, steps = run.verdicts(), files_by_step(run)
     doomed = {file.name for file, _ in pruning.doomed(run.files, verdicts)}
-    adopting, run.files.adopt = run.files.adopt, True
+    adopting = run.files.adopt
+    run.files.adopt = run.files.releases_held = True
     if_adopted = [file.name for file, _ in pruning.doomed(run.files, run.verdicts())]
-    run.files.adopt = adopting
+    run.files.adopt = run.files.releases_held = adopting
     files = [
         PrunedFile(
             file.name,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from ckptreg._errors import (
     ConfigError,
@@ -15,7 +14,7 @@ from ckptreg._errors import (
 )
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._run.catalog import INDEX, Catalog
+from ckptreg._run.catalog import INDEX, Catalog, File
 from ckptreg._run.directory import Directory
 from ckptreg._run.scan import Scan
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, split, store_at
@@ -50,6 +49,7 @@ class Run(Directory):
         # The run's own tracks count whatever is listed, so that its best is never let go.
         voters = Plugins([naming, *specs, Linked(store, items, naming.layout)])
         super().__init__(store, voters, naming.layout, adopt=adopt)
+        self.files.releases_held = adopt
         self._check_listed()
 
     def _check_listed(self) -> None:
@@ -90,16 +90,21 @@ class Run(Directory):
             self._reasons, self._indexed = self.catalog.reasons, scan.indexed
         return scan
 
-    def _write_index(self, **_: Any) -> None:
+    def _write_index(self) -> None:
         """Store pins and deletions. The policy and its reasons are the run's, not the visitor's."""
         catalog = replace(self.catalog, reasons=self._reasons)
         if not catalog.policy:
-            if not (self._indexed or catalog.pins):
+            if not (self._indexed or catalog.pins or any(f.id for f in catalog.files.values())):
                 return
             # The layout was a guess, so the run's first writer must read others' files for itself.
             ours = {name: file for name, file in catalog.files.items() if file.id}
             catalog = replace(catalog, files=ours, inherited={})
         self.store.write(INDEX, [catalog.dump()])
+
+
+def files_by_step(run: Run) -> dict[int, list[File]]:
+    """The undamaged files of each step, marked ones included."""
+    return {file.step or 0: [file] for file in run.catalog.marked()} | run.catalog.by_step()
 
 
 def is_folder(source: Source, options: StorageOptions) -> bool:

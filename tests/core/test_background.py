@@ -154,7 +154,17 @@ def test_a_normal_exit_waits_for_the_write_and_reports_its_failure(process, tmp_
             worker.start()
             worker.join()
             leaving.set()
-        job() if sys.argv[2] == "main" else Process(target=job).start()
+        if sys.argv[2] == "forked":
+            child = Process(target=job)
+            child.start()
+            child.join()
+            sys.exit(child.exitcode)
+        log = open(sys.argv[1] + "/log", "w")
+        log.write("still buffered")
+        job()
     """
-    assert "KeyError: 'the uploader'" in python(code, tmp_path, process).stderr
+    done = python(code, tmp_path, process, check=False)
+    assert "KeyError: 'the uploader'" in done.stderr
+    assert done.returncode == {"main": 120, "forked": 1}[process]
+    assert process == "forked" or (tmp_path / "log").read_text() == "still buffered"
     assert ckptreg.read(tmp_path / "latest.pth")["model"]["weight"].shape == (2048, 2048)

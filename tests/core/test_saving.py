@@ -26,10 +26,12 @@ def last(n):
     return {"type": "keep_last", "n": n}
 
 
-def run(directory, saves, plugins=(), **options):
+def run(directory, saves, plugins=(), *, resume=False, **options):
     """Open the directory, save each step or (step, score), and close it."""
     state = training()
     with ckptreg.Checkpointer(directory, state, plugins=plugins, **options) as ckpt:
+        if resume:
+            ckpt.resume()
         for save in saves:
             step, score = save if isinstance(save, tuple) else (save, None)
             fill(state, step)
@@ -182,7 +184,7 @@ def test_a_file_that_cannot_be_synced_raises(tmp_path, monkeypatch):
         raise PermissionError(errno.EACCES, "Access is denied")
 
     monkeypatch.setattr(os, "fsync", refuse)
-    with pytest.raises(ckptreg.StorageError, match="step_0.pth") as caught:
+    with pytest.raises(ckptreg.StorageError, match="Could not write") as caught:
         run(tmp_path, [0])
     assert caught.value.errno == errno.EACCES
     assert os.listdir(tmp_path) in ([], [".ckptreg.lock"])
@@ -220,8 +222,8 @@ def test_the_source_of_a_resume_is_never_deleted(elsewhere, tmp_path):
     run(tmp_path / "a", [0], [last(1)])
     directory = tmp_path / ("b" if elsewhere else "a")
     with ckptreg.Checkpointer(directory, training(), plugins=[last(1)]) as ckpt:
-        ckpt.resume(tmp_path / "a" / "step_0.pth")
-    assert steps(run(directory, [1, 2], [last(1)])) == ([2] if elsewhere else [0, 2])
+        ckpt.save(ckpt.resume(tmp_path / "a" / "step_0.pth").next_step)
+    assert steps(run(directory, [2], [last(1)], resume=True)) == ([2] if elsewhere else [0, 2])
     assert (tmp_path / "a" / "step_0.pth").exists()
 
 
@@ -235,7 +237,7 @@ def test_only_this_runs_files_are_deleted_until_others_are_adopted(tmp_path):
         ckpt.save(3)
         assert [v.reasons for v in ckpt.explain()][:2] == [("not written by this run",)] * 2
         ckpt.adopt([2])
-    assert steps(run(tmp_path / "run", [4], [last(1)])) == [1, 4]
+    assert steps(run(tmp_path / "run", [4], [last(1)], resume=True)) == [1, 4]
     assert "step_02.pth" in names(tmp_path / "run")
 
 
@@ -243,7 +245,7 @@ def test_a_file_swapped_in_under_one_of_our_names_is_not_deleted(tmp_path):
     run(tmp_path / "a", [0, 1])
     run(tmp_path / "b", [0])
     shutil.copy(tmp_path / "b" / "step_0.pth", tmp_path / "a")
-    run(tmp_path / "a", [2, 3], [last(1)])
+    run(tmp_path / "a", [2, 3], [last(1)], resume=True)
     assert names(tmp_path / "a") == ["latest.pth", "step_0.pth", "step_3.pth"]
 
 
@@ -252,10 +254,10 @@ def test_pins_outlive_a_restart_until_unpinned(tmp_path):
         ckpt.pin(ckpt.save(0).step)
         with pytest.raises(ckptreg.ConfigError, match="no checkpoint of step 9"):
             ckpt.pin(9)
-    assert steps(run(tmp_path, [1, 2], [last(1)])) == [0, 2]
+    assert steps(run(tmp_path, [1, 2], [last(1)], resume=True)) == [0, 2]
     with ckptreg.Checkpointer(tmp_path, training(), plugins=[last(1)]) as ckpt:
         ckpt.unpin(0)
-        ckpt.save(3)
+        ckpt.save(ckpt.resume().next_step)
         assert steps(ckpt) == [3]
 
 
@@ -271,7 +273,7 @@ def test_a_rerun_that_diverges_leaves_no_best_name_on_a_nan(tmp_path):
 def test_nan_never_ranks(tmp_path):
     run(tmp_path, [(0, math.nan)], [BEST])
     assert "best.pth" not in names(tmp_path)
-    ckpt = run(tmp_path, [(1, 0.2), (2, 0.1), (3, 0.2)], [BEST])
+    ckpt = run(tmp_path, [(1, 0.2), (2, 0.1), (3, 0.2)], [BEST], resume=True)
     assert os.readlink(tmp_path / "best.pth") == "step_1.pth"
     assert [(v.checkpoint.step, v.reasons) for v in ckpt.explain()] == [
         (1, ("keep_best", "best")),

@@ -100,18 +100,23 @@ def test_the_index_is_rebuilt(how, tmp_path):
     with surroundings("default"), Run(tmp_path) as run:
         assert run.resume() == (3, 3)
         run.save(4, 0.4)
-    assert steps(Run(tmp_path).ckpt) == [1, 2, 4]
+        # Only the index would have known of a pin or a score that came after the last save.
+        assert steps(run.ckpt) == ([1, 2, 4] if how == "stale" else [1, 2, 3, 4])
+        if how != "stale":
+            run.ckpt.unpin(3)
+        run.save(5, 0.5)
+    assert steps(Run(tmp_path).ckpt) == [1, 2, 5]
     assert value_in(tmp_path / "best.pth") == 1
 
 
-def test_a_best_whose_late_score_went_with_the_index_is_pinned(tmp_path):
+def test_a_best_whose_late_score_went_with_the_index_stays(tmp_path):
     with Run(tmp_path) as run:
         run.save(0, 0.1)
         run.model["w"].data.fill_(1)
         run.ckpt.save(1, {"loss": 2})
         run.record(1, 0.9)
     (tmp_path / INDEX).unlink()
-    with pytest.warns(ckptreg.CheckpointWarning, match="pinned"), Run(tmp_path) as run:
+    with pytest.warns(ckptreg.CheckpointWarning, match="lost with the index"), Run(tmp_path) as run:
         run.save(2, 0.2)
     assert 1 in values_under(tmp_path)
 
@@ -156,12 +161,15 @@ def test_files_removed_by_hand(tmp_path):
     with Run(directory) as run:
         run.save(0, 0.9), run.save(1, 0.5)
         (directory / "step_0.pth").unlink(), (directory / "latest.pth").unlink()
-        run.save(2, 0.1)
+        with pytest.warns(ckptreg.CheckpointWarning, match="are gone: 'step_0.pth'"):
+            run.save(2, 0.1)
         run.assert_names_right()
         assert value_in(directory / "best.pth") == 1
         shutil.rmtree(directory)
-        run.save(3)
-    assert names(directory) == ["latest.pth", "step_3.pth"]
-    (directory / "step_3.pth").unlink()
+        with pytest.warns(ckptreg.CheckpointWarning, match="If the directory was moved"):
+            run.save(3)
+        run.save(4, 0.1)
+    assert names(directory) == ["best.pth", "latest.pth", "step_4.pth"]
+    (directory / "step_4.pth").unlink()
     with pytest.warns(ckptreg.CheckpointWarning, match="are gone"):
         assert Run(directory).ckpt.resume().step is None

@@ -123,6 +123,7 @@ def read(how, run):
     return os.path.basename(resumed.path)
 
 
+@pytest.mark.filterwarnings("ignore:.*had are gone")  # The frozen index lists all three steps.
 @pytest.mark.parametrize("how", ["resume", "best", "find_latest", "verify"])
 def test_a_sharded_checkpoint_pruned_in_the_middle_of_a_read_is_not_damage(how, tmp_path):
     found = set()
