@@ -27,7 +27,7 @@ from ckptreg._cli.terminal import (
 )
 from ckptreg._cli.tree import tensor_tree
 
-_COLOURS = {"ok": "green", "unverified": "yellow"}
+_COLOURS = {"ok": "green", "unverified": "yellow", "skipped": "dim"}
 
 
 @click.command()
@@ -49,6 +49,7 @@ def _inspection(found: tools.Inspection, depth: int | None) -> View:
         "origin": found.origin if found.time else found.origin and f"probably {found.origin}",
         "step": None if found.step is None else str(found.step),
         "saved": found.time and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(found.time)),
+        "marked": found.mark,
         "scores": ", ".join(f"{name} {score:.5g}" for name, score in found.scores.items()),
         "classes": found.classes and f"{some(found.classes)} (not run)",
     }
@@ -76,7 +77,7 @@ def _inspection(found: tools.Inspection, depth: int | None) -> View:
 @options.as_json
 @options.storage
 def verify(as_json: bool, **arguments: Any) -> int:
-    """Check files or whole runs against their checksums."""
+    """Check files, or all the checkpoints under a folder, against their checksums."""
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
     errors = console(stderr=True)
@@ -92,16 +93,22 @@ def verify(as_json: bool, **arguments: Any) -> int:
 
 def _verifications(results: list[tools.Verification]) -> View:
     rows = []
-    for result in results:
+    others = [r.path for r in results if r.status == "skipped" and not r.problem]
+    for result in (r for r in results if r.status != "skipped" or r.problem):
         rows.append((text(result.status, _COLOURS.get(result.status, "bold red")), result.path))
         counts = [f"{key} ({count:,})" for key, count in (result.non_finite or {}).items()]
         if note := some(counts) or result.problem:
             rows.append((text(""), note))
     yield table([">", ""], rows)
-    counted_by_status = Counter(result.status for result in results)
-    tally = ", ".join(f"{count} {status}" for status, count in counted_by_status.items())
-    reason = " Unverified files have no checksums." if "unverified" in counted_by_status else ""
-    yield text(f"{counted(len(results), 'file')}: {tally}.{reason}")
+    if others:  # Each of a run's folders has the same few, so a name is given once.
+        names = list(dict.fromkeys(other.rpartition("/")[2] for other in others))
+        yield text(f"Not checked, being no checkpoints: {some(names, 12)}.", "dim")
+    statuses = Counter(result.status for result in results)
+    skipped = statuses.pop("skipped", 0)
+    tally = ", ".join(f"{count} {status}" for status, count in statuses.items())
+    notes = f" {skipped:,} more skipped." if skipped else ""
+    notes += " Unverified files have no checksums." if "unverified" in statuses else ""
+    yield text(f"{counted(statuses.total(), 'file')}: {tally}.{notes}")
 
 
 @click.command()

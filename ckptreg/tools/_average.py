@@ -19,8 +19,10 @@ from ckptreg._policy.registry import Plugins
 from ckptreg._session.opened import Opened
 from ckptreg._state.remapping import Remapped
 from ckptreg._storage.sources import Source, StorageOptions, open_source
+from ckptreg.tools._folders import outside, warn_if_shard
 from ckptreg.tools._output import Output, place_of
 from ckptreg.tools._runs import Run
+from ckptreg.tools._series import series_in
 from ckptreg.tools._tensors import Stream
 
 
@@ -75,6 +77,9 @@ def average(
     for source in files:
         with open_source(source, storage_options) as contents:
             file = Opened(contents, Layout())
+            warn_if_shard(file.name)
+            if file.header and file.header.mark:
+                warn(f"{file.name} goes into the average, though it is marked: {file.header.mark}")
             total.add(file, key, file.header.id if file.header else place_of(source))
     copied, averaged = tuple(total.rest), len(total.sums)
     out.write(total.mean())
@@ -87,6 +92,7 @@ def _chosen(
     where, count = run.store.locate(), last or best or 0
     if count < 1:
         raise ConfigError("The number of checkpoints to average must be 1 or more.")
+    _check_others(run)
     ranked, what = list(reversed(run.history)), "checkpoints"
     if best is not None:
         held = {name for checkpoint in run.history for name in checkpoint.metrics}
@@ -106,6 +112,24 @@ def _chosen(
     if len(ranked) < count:
         raise ConfigError(f"{where} has only {len(ranked)} {what}, not {count}.")
     return [checkpoint.path for checkpoint in sorted(ranked[:count], key=lambda c: c.step)]
+
+
+def _check_others(run: Run) -> None:
+    """Refuse a folder whose names leave the run in doubt, and say what is not considered."""
+    where, files = run.store.locate(), run.catalog.files
+    if damaged := [name for name, file in files.items() if file.damage]:
+        warn(f"These in {where} cannot be read, and are passed over: {listing(damaged)}.")
+    if run.catalog.policy:  # The run's own record says which files are its checkpoints.
+        return
+    others = outside(run.store, run.scan.items, {*files, *run.catalog.links})
+    if series_in(others) or (others and not run.history):
+        raise ConfigError(
+            f"The checkpoints in {where} are not one series of numbered files: it has "
+            f"{listing(others)}{f', besides {listing(files, 2)}' if files else ''}. Name the files "
+            "to average, one by one."
+        )
+    if others:
+        warn(f"These in {where} are not numbered, and are not considered: {listing(others)}.")
 
 
 class _Sum:

@@ -20,6 +20,7 @@ from ckptreg._session.opened import Opened
 from ckptreg._state.fit import Fit
 from ckptreg._state.remapping import Remapped
 from ckptreg._storage.sources import Source, StorageOptions, open_source
+from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._inspect import inert_classes
 from ckptreg.tools._output import Output
 from ckptreg.tools._swap import Swap
@@ -87,6 +88,7 @@ def convert(
     wanted = {} if target is None else read_weights(target, storage_options=storage_options)[0]
     report, cast, left_out = None, 0, dict[str, str]()
     with open_source(source, storage_options) as contents:
+        warn_if_shard(contents.name)
         file, data = Opened(contents, Layout()), contents.data
         if policy.by_name or wanted or key or weights_only or dtype:
             stored = file.weights(key=key)

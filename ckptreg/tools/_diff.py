@@ -17,6 +17,7 @@ from ckptreg._policy.specs import PluginSpec
 from ckptreg._session.opened import Opened
 from ckptreg._state.remapping import Remapped
 from ckptreg._storage.sources import Source, StorageOptions, open_source
+from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._tensors import Stream, dense, dtype_of, wide_chunks
 
 
@@ -77,6 +78,8 @@ def diff(
     """
     policy = Plugins(plugins)
     with open_source(a, storage_options) as first, open_source(b, storage_options) as second:
+        warn_if_shard(first.name)
+        warn_if_shard(second.name)
         file_a, file_b = Opened(first, Layout()), Opened(second, Layout())
         theirs = Remapped(file_b.weights(key=key_b), file_b.reviver, {}, Plugins(), "init")
         new = theirs.load(theirs.values, {}) if policy.by_name else theirs.values

@@ -15,6 +15,7 @@ from ckptreg._policy.scores import get_entry
 from ckptreg._run.catalog import INDEX, Catalog
 from ckptreg._run.header import Header, header_of
 from ckptreg._storage.sources import Source, StorageOptions, as_text, open_source, split
+from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._origins import MM_BESTS, origin_of
 
 _STEPS = ("epoch", "step", "global_step", "iteration", "iter")
@@ -53,6 +54,7 @@ class Inspection:
         checksummed: Whether ``verify`` has checksums to go by.
         origin: What probably wrote the file.
         time: When ckptreg saved it, in seconds since the epoch.
+        mark: Why the run marked it, as when the model had diverged.
         entries: None are listed for a file that is nothing but a state dict.
         weights: The dotted entry that ``tensors`` describes; empty for the top level.
         classes: The classes and functions that the file names and that ckptreg leaves inert.
@@ -65,6 +67,7 @@ class Inspection:
     origin: str | None
     step: int | None
     time: float | None
+    mark: str | None
     scores: Mapping[str, float]
     entries: tuple[Entry, ...]
     weights: str | None
@@ -78,6 +81,7 @@ def inspect(
     """Describe anyone's checkpoint. ``key`` picks the weights to list, if not the main ones."""
     with open_source(source, storage_options) as contents:
         header, data = header_of(contents), contents.data
+    warn_if_shard(contents.name)
     entry, weights = _weights(contents, key, header)
     tensors = {name: value for name, value in weights.items() if isinstance(value, StoredTensor)}
     style = origin_of(data)
@@ -94,6 +98,7 @@ def inspect(
         origin=origin,
         step=header.step if header else _step(data, contents.name),
         time=header.time if header else None,
+        mark=(header.mark or None) if header else None,
         scores=_recorded_scores(header, source, storage_options) if header else _scores(data),
         entries=tuple(_entry(str(name), value) for name, value in entries.items()),
         weights=entry,
@@ -162,6 +167,9 @@ def _step(data: Any, path: str) -> int | None:
         # OpenMMLab's files count both ways, and are named for the one that the run goes by.
         by_epoch = get_entry(data, ("meta", "epoch")) and not re.search(r"iter_\d+\.pth$", path)
         data = {"step": data["meta"]["epoch" if by_epoch else "iter"]}
+    elif get_entry(data, "pytorch-lightning_version"):  # As `ls` numbers its default names.
+        by_epoch = re.search(r"epoch(?!.*step)[^/]*$", path)
+        data = {"step": data.get("epoch" if by_epoch else "global_step")}
     return next((step for key in _STEPS if type(step := get_entry(data, key)) is int), None)
 
 

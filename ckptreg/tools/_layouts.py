@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError
@@ -18,16 +16,12 @@ from ckptreg._run.header import KEY
 from ckptreg._storage.sources import open_in
 from ckptreg._storage.store import Item, Store
 from ckptreg.hookspecs import hookimpl
+from ckptreg.tools._folders import SUFFIXES as SUFFIXES
 from ckptreg.tools._origins import MM_BESTS, origin_of
+from ckptreg.tools._series import layout_of, series_in
 
-SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar", ".safetensors")
 TRAINERS = ("mmengine", "mmcv 1.x")
 _POINTER = "last_checkpoint"
-
-# Only a word for a step makes a number one: `fold_3.pth` and `resnet50.pth` are no run.
-_NUMBERED = re.compile(
-    r"(?!best|\.)([^{}]*(?:epoch|iter|step|ckpt|checkpoint)[_=-]?)(\d+)(\.pth|\.pt|\.ckpt|\.pth\.tar)"
-)
 
 
 @dataclass(frozen=True)
@@ -74,8 +68,10 @@ def _entry(stored: Any) -> Any:
 
 def recognised(store: Store, items: Mapping[str, Item]) -> Naming:
     """Go by the files' names, and by the entries of one of them."""
-    numbered = _numbered(items)
-    data = _sample(store, items, numbered)
+    series = next(iter(series_in(items)), [])
+    guess = layout_of(series) if series else None
+    numbered = guess and guess.numbered
+    data = _sample(store, items, series)
     origin = origin_of(data)
     name = origin.name if origin else "ckptreg" if isinstance(data, dict) and KEY in data else None
     if origin and origin.plugin:
@@ -88,10 +84,10 @@ def recognised(store: Store, items: Mapping[str, Item]) -> Naming:
         for alias in ("latest.pth", "best.pth")
     )
     if name not in TRAINERS:
-        return Naming(Layout(numbered or Layout.numbered, latest=latest, best=best), origin=name)
+        return Naming(replace(guess or Layout(), latest=latest, best=best), origin=name)
     unit = "iter" if "_iter_" in "".join(items) or "iter" in (numbered or "") else "epoch"
-    layout = Layout(
-        numbered or unit + "_{step}.pth",
+    layout = replace(
+        guess or Layout(unit + "_{step}.pth"),
         latest=latest,
         best=f"best_{{metric}}_{unit}_{{step}}.pth",
         best_kind="file",
@@ -100,21 +96,10 @@ def recognised(store: Store, items: Mapping[str, Item]) -> Naming:
     return Naming(layout, (Track("score", entries=MM_BESTS, keep=False),), name)
 
 
-def _numbered(items: Mapping[str, Item]) -> str | None:
-    """The template that the most names follow."""
-    found = [match.groups() for name in sorted(items) if (match := _NUMBERED.fullmatch(name))]
-    padded = {(start, end): len(n) for start, n, end in found if n.startswith("0") and n[1:]}
-    for (start, end), _ in Counter((start, end) for start, _, end in found).most_common(1):
-        width = f":0{padded[start, end]}d" if (start, end) in padded else ""
-        return f"{start}{{step{width}}}{end}"
-    return None
-
-
-def _sample(store: Store, items: Mapping[str, Item], numbered: str | None) -> Any:
+def _sample(store: Store, items: Mapping[str, Item], series: list[str]) -> Any:
     """The entries of a file that can be read; of a numbered one, if there is any."""
-    layout = Layout(numbered or Layout.numbered, latest=None, best=None)
     names = sorted(name for name in items if name.endswith(SUFFIXES))
-    for name in sorted(names, key=lambda name: not layout.match(name)):
+    for name in dict.fromkeys([*series, *names]):
         try:
             with open_in(store, name, folder=items[name].folder) as contents:
                 return contents.data

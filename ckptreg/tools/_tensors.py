@@ -52,6 +52,9 @@ def non_finite(contents: Contents) -> dict[str, int]:
     """How many NaN and Inf values each tensor has, for those that have any."""
     stream, counts = Stream(contents.name), {}
     for path, stored in _tensors(contents.data, ()):
+        # Lightning's callbacks start their best scores at infinity.
+        if path[:1] == ("callbacks",) and not stored.shape:
+            continue
         if "float" in stored.dtype or "complex" in stored.dtype:
             chunks = wide_chunks(stream.load(stored))
             if count := sum(int((~chunk.isfinite()).sum()) for chunk in chunks):

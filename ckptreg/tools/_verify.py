@@ -1,30 +1,52 @@
-"""Every byte of a file, or of a run's files, against its checksum."""
+"""Every byte of a file, or of all the checkpoints under a folder, against its checksum."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError
+from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
 from ckptreg._formats.sharded import MANIFEST, has_parts
+from ckptreg._run.catalog import INDEX
+from ckptreg._run.files import SET_ASIDE
 from ckptreg._run.header import header_of
 from ckptreg._secrets import scrub
-from ckptreg._storage.sources import Source, StorageOptions, as_text, open_source, store_at
-from ckptreg.tools._layouts import SUFFIXES
+from ckptreg._storage.sources import (
+    Source,
+    StorageOptions,
+    as_text,
+    open_in,
+    open_source,
+    split,
+    store_at,
+)
+from ckptreg._storage.store import Item, Store
+from ckptreg.tools._folders import (
+    SHARD,
+    has_checkpoint_name,
+    in_natural_order,
+    is_index,
+    shards_in,
+    starts_as_checkpoint,
+)
 from ckptreg.tools._runs import Run, is_folder, size_of
 
-Status = Literal["ok", "unverified", "non-finite", "damaged", "unreadable"]
+Status = Literal["ok", "unverified", "skipped", "non-finite", "damaged", "unreadable"]
 
 
 @dataclass(frozen=True)
 class Verification:
-    """The outcome for one file.
+    """The outcome for one file, or for a folder that was passed over.
 
-    An ``"unverified"`` file reads to its end but has no checksums. An ``"unreadable"`` one could
-    not be opened or is of a newer format, which is no sign of damage. ``non_finite`` counts the
-    NaN and Inf values of each tensor that has any.
+    Attributes:
+        status: An ``"unverified"`` file reads to its end but has no checksums. A ``"skipped"`` one
+            was not checked, being no checkpoint that ckptreg reads. An ``"unreadable"`` one could
+            not be opened or is of a newer format, which is no sign of damage.
+        problem: What is wrong, or why a folder was skipped.
+        non_finite: The number of NaN and Inf values in each tensor that has any.
     """
 
     path: str
@@ -34,13 +56,19 @@ class Verification:
 
     @property
     def sound(self) -> bool:
-        return self.status in ("ok", "unverified")
+        """Whether nothing was found to be wrong."""
+        return self.status in ("ok", "unverified", "skipped")
 
 
 class _Job(NamedTuple):
     source: str
     size: int
-    run: str | None = None  # The run to look at again, if its writer takes the file away.
+    run: str | None = None  # The folder to look at again, if a writer takes the file away.
+    outcome: Verification | None = None  # Where that is known without reading the file.
+
+
+def _settled(source: str, status: Status, problem: str | None = None) -> _Job:
+    return _Job(source, 0, None, Verification(scrub(source), status, problem))
 
 
 def verify(
@@ -50,17 +78,23 @@ def verify(
     progress: Callable[[int, int], object] | None = None,
     storage_options: StorageOptions = None,
 ) -> list[Verification]:
-    """Check files, and every checkpoint directly in each directory. A bad one is a result.
+    """Check files, and every checkpoint in and below each folder. A bad one is a result.
 
-    ``finite`` also looks for NaN and Inf, which needs torch. ``progress`` is called with the bytes
-    read so far and the total.
+    Args:
+        sources: Files, indexes of shards, or folders.
+        finite: Also look for NaN and Inf, which needs torch.
+        progress: Called with the bytes read so far and the total.
+        storage_options: For fsspec, where any of the sources is a URL.
+
+    Returns:
+        An outcome for each checkpoint, and a ``"skipped"`` one for all else that is not hidden.
     """
     results, jobs = [], list[_Job]()
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         try:
             jobs += _jobs(as_text(source), storage_options)
         except CheckpointError as error:
-            results.append(Verification(scrub(source), "unreadable", str(error)))
+            jobs.append(_settled(str(source), "unreadable", str(error)))
     done, total = 0, sum(job.size for job in jobs)
 
     def advance(size: int) -> None:
@@ -71,7 +105,7 @@ def verify(
 
     for job in jobs:
         end = done + job.size
-        if result := _check(job, storage_options, advance, finite=finite):
+        if result := job.outcome or _check(job, storage_options, advance, finite=finite):
             results.append(result)
         else:
             jobs += _in_its_place(job, jobs, storage_options)
@@ -79,27 +113,90 @@ def verify(
     return results
 
 
-def _jobs(source: str, options: StorageOptions) -> Iterator[_Job]:
-    if not is_folder(source, options):
-        yield _Job(source, os.path.getsize(source) if os.path.isfile(source) else 0)
-        return
-    store = store_at(source, options)
+def _jobs(source: str, options: StorageOptions) -> list[_Job]:
+    if is_folder(source, options):
+        jobs = list(_in_folder(source, options))
+        if not _checks_any(jobs):
+            raise NotFoundError(f"{source} has no checkpoints in it that ckptreg can check.")
+        return jobs
+    files = [source]
+    if _is_index(source):
+        store, index = split(source, options)
+        with suppress(CorruptCheckpointError):  # The index's own job reports that.
+            files += [source.removesuffix(index) + shard for shard in shards_in(store, index)]
+    return [_Job(file, os.path.getsize(file) if os.path.isfile(file) else 0) for file in files]
+
+
+def _is_index(source: str) -> bool:
+    return is_index(source) and not source.startswith(("http://", "https://"))
+
+
+def _checks_any(jobs: list[_Job]) -> bool:
+    return any(not job.outcome or job.outcome.status != "skipped" for job in jobs)
+
+
+def _in_folder(folder: str, options: StorageOptions) -> Iterator[_Job]:
+    store = store_at(folder, options)
     items = store.list()
-    if MANIFEST in items and has_parts(items):
-        yield _Job(source, sum(item.size for item in items.values()))
+    # torch names its parts `__0_0.distcp`. Any others are ours, and need their manifest.
+    if has_parts(name for name in items if MANIFEST in items or not name.startswith("__")):
+        yield _Job(folder, sum(item.size for item in items.values()))
         return
-    run = Run(source, (), options)
-    names = [
-        name
-        for name, item in items.items()
-        if (name.endswith(SUFFIXES) or run.layout.match(name)) and not name.startswith(".")
-        if item.target not in items and name not in run.scan.unfinished
+    ours = INDEX in items or any(i.folder and has_checkpoint_name(n) for n, i in items.items())
+    run = Run(folder, (), options) if ours else None
+    for name in sorted(items, key=in_natural_order):
+        item, path = items[name], f"{folder.rstrip('/')}/{name}"
+        if name.startswith(".") or item.target in items or (run and name in run.scan.unfinished):
+            continue
+        in_run = bool(run and INDEX in items and run.layout.match(name))
+        try:
+            if in_run or (not item.folder and _is_checkpoint(store, name, item)):
+                yield _Job(path, size_of(store, name, item), None if item.target else folder)
+            elif item.folder:
+                yield from _in_subfolder(store, name, item, path, options)
+            else:
+                yield _settled(path, "skipped")
+        except NotFoundError:  # A live writer has removed it since the listing.
+            continue
+        except CheckpointError as error:
+            yield _settled(path, "unreadable", str(error))
+    yield from _shards_without_index(folder, items)
+
+
+def _is_checkpoint(store: Store, name: str, item: Item) -> bool:
+    if has_checkpoint_name(name) or is_index(name):
+        return True
+    # A pipe or a socket has no size, and opening one could wait for ever.
+    worth_opening = item.size > 0 or (item.size == 0 and name.endswith(".bin"))
+    return worth_opening and not name.endswith(".distcp") and starts_as_checkpoint(store, name)
+
+
+def _in_subfolder(
+    store: Store, name: str, item: Item, path: str, options: StorageOptions
+) -> list[_Job]:
+    if name == SET_ASIDE:
+        return [_settled(path, "skipped", "It is no part of the run. Name it to check it.")]
+    sharded = has_parts(store.list(name))
+    if item.target and not sharded:  # It could lead in a circle.
+        return [_settled(path, "skipped", "It is a link to a folder. Name it to check it.")]
+    if _checks_any(jobs := list(_in_folder(path, options))):
+        # A live writer may replace a sharded checkpoint, which is then looked for in its run again.
+        run = None if item.target else path.rpartition("/")[0]
+        return [job._replace(run=run) if job.source == path else job for job in jobs]
+    why = "torch.distributed.checkpoint wrote it, and ckptreg reads only its own such folders."
+    return [_settled(path, "skipped", why if sharded else "No checkpoint was found in it.")]
+
+
+def _shards_without_index(folder: str, items: Mapping[str, Item]) -> Iterator[_Job]:
+    """An index is written after its shards, so its absence is the sign of an unfinished save."""
+    shards = [
+        shard for name in items if has_checkpoint_name(name) and (shard := SHARD.search(name))
     ]
-    if not names:
-        raise NotFoundError(f"{store.locate()} has no checkpoints directly in it.")
-    for name in sorted(names, key=lambda name: (len(name), name)):
-        path, link = f"{source.rstrip('/')}/{name}", items[name].target is not None
-        yield _Job(path, size_of(store, name, items[name]), None if link else source)
+    for stem, suffix in sorted({(shard.string[: shard.start()], shard[3]) for shard in shards}):
+        if not any(is_index(name) and f"{suffix}.index" in name for name in items):
+            path = f"{folder.rstrip('/')}/{stem}{suffix}.index.json"
+            problem = "The index of these shards is absent, so the save or copy may be unfinished."
+            yield _settled(path, "unreadable", problem)
 
 
 def _in_its_place(missed: _Job, known: list[_Job], options: StorageOptions) -> list[_Job]:
@@ -118,6 +215,9 @@ def _check(
 ) -> Verification | None:
     path = scrub(job.source)
     try:
+        if _is_index(job.source):
+            _check_index(job.source, options)
+            return Verification(path, "unverified")
         with open_source(job.source, options) as contents:
             header_of(contents)
             contents.verify(advance)
@@ -134,3 +234,26 @@ def _check(
     if counts:
         return Verification(path, "non-finite", f"{path} holds NaN or Inf.", counts)
     return Verification(path, "ok" if contents.checksummed else "unverified", None, counts)
+
+
+def _check_index(source: str, options: StorageOptions) -> None:
+    """Raise unless each shard that an index lists is there, with the keys that it promises."""
+    store, index = split(source, options)
+    faults = []
+    for shard, keys in shards_in(store, index).items():
+        try:
+            with open_in(store, shard, folder=False) as contents:
+                held = contents.data if isinstance(contents.data, dict) else {}
+        except NotFoundError:
+            faults.append(f"{shard} is missing")
+        except CorruptCheckpointError:
+            faults.append(f"{shard} is damaged")
+        else:
+            if absent := sorted(keys - held.keys()):
+                faults.append(f"{shard} lacks {listing(absent, 3)}")
+    if faults:
+        store.read(index)  # If a live writer has removed the whole folder, this says so.
+        more = f", and {len(faults) - 4} more of its shards are at fault" if faults[4:] else ""
+        raise CorruptCheckpointError(
+            f"{store.locate(index)} lists a model that is not whole: {'; '.join(faults[:4])}{more}."
+        )

@@ -1,0 +1,111 @@
+"""Which of the files in anyone's folder are checkpoints, and what an index of shards promises."""
+
+from __future__ import annotations
+
+import json
+import mimetypes
+import re
+from collections.abc import Container, Mapping
+from contextlib import closing
+from pathlib import PurePosixPath
+
+from ckptreg._errors import CorruptCheckpointError, StorageError, warn
+from ckptreg._run.files import SET_ASIDE
+from ckptreg._storage.store import Item, Store
+
+SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar", ".safetensors")
+SHARD = re.compile(r"-(\d{5,})-of-(\d{5,})(?:\.\w+)?(\.\w+)$")
+
+# Data sets and other formats use `.bin` and `.pkl` too, so only these names promise torch's format.
+# They are those of transformers, accelerate, peft and diffusers.
+_KNOWN_NAME = re.compile(
+    r"(.*pytorch_model|pytorch_lora_weights|adapter_model|optimizer|scheduler|sampler|training_args"
+    r"|dl_state_dict|random_states|custom_checkpoint)([_.-].*)?\.(bin|pkl)"
+)
+_INDEX = re.compile(r".*\.(bin|safetensors|pth?)\.index(\.\w+)?\.json")
+# The first bytes of torch's zip, of its older format, and of safetensors.
+_KNOWN_START = re.compile(
+    rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/\d|byteorder|version|\.format_version|code/)"
+    rb"|\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+    rb"|.{4}\0{4}\{\"",
+    re.DOTALL,
+)
+_FAILED_COPY = re.compile(rb"\Z|version https://git-lfs")
+_MEDIA = ("text/", "image/", "audio/", "video/", "application/json")
+_NESTING = 3  # As in Lightning's `lightning_logs/version_0/checkpoints`.
+
+
+def has_checkpoint_name(name: str) -> bool:
+    """Whether the name alone says that a file is a checkpoint, so that anything else is damage."""
+    return name.lower().endswith(SUFFIXES) or bool(_KNOWN_NAME.fullmatch(name))
+
+
+def starts_as_checkpoint(store: Store, name: str) -> bool:
+    """Whether a file of some other name, such as ``weights.bin``, is one by its first bytes."""
+    if (mimetypes.guess_type(name)[0] or "").startswith(_MEDIA):
+        return False  # A folder of a million images is not opened one by one.
+    with closing(store.open(name)) as blob:
+        head = blob.read(0, min(blob.size, 512))
+    return bool(_KNOWN_START.match(head) or (name.endswith(".bin") and _FAILED_COPY.match(head)))
+
+
+def is_index(name: str) -> bool:
+    """Whether this is the name of an index of shards, such as ``model.safetensors.index.json``."""
+    return bool(_INDEX.fullmatch(name))
+
+
+def shards_in(store: Store, index: str) -> dict[str, set[str]]:
+    """The keys that an index promises in each file.
+
+    Raises:
+        CorruptCheckpointError: It is no such index, or it leads out of its folder.
+    """
+    shards: dict[str, set[str]] = {}
+    try:
+        for key, file in json.loads(store.read(index))["weight_map"].items():
+            if (path := PurePosixPath(file)).is_absolute() or ".." in path.parts or "\\" in file:
+                raise ValueError(f"{file!r} is outside its folder")
+            shards.setdefault(file, set()).add(key)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise CorruptCheckpointError(
+            f"{store.locate(index)} is not a sound index of shards ({type(error).__name__}: "
+            f"{str(error)[:120]}). Copy or download it again."
+        ) from error
+    return shards
+
+
+def warn_if_shard(path: str) -> None:
+    """Say so if a tool was given a part of a model, which would pass for the whole."""
+    if (shard := SHARD.search(path)) and int(shard[2]) > 1:
+        warn(
+            f"{path} is shard {int(shard[1])} of {int(shard[2])}, so this covers only a part of "
+            "the model. The other shards are not read."
+        )
+
+
+def outside(store: Store, items: Mapping[str, Item], known: Container[str]) -> tuple[str, ...]:
+    """The checkpoint files besides the ``known`` ones, and with a slash the folders with any."""
+    found = [
+        f"{name}/" if item.folder else name
+        for name, item in items.items()
+        if name not in known and name != SET_ASIDE and _holds_any(store, name, item, _NESTING)
+    ]
+    return tuple(sorted(found, key=in_natural_order))
+
+
+def in_natural_order(name: str) -> list[str | int]:
+    """A key that sorts ``checkpoint-500`` before ``checkpoint-1000``."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _holds_any(store: Store, path: str, item: Item, depth: int) -> bool:
+    name = path.rpartition("/")[2]
+    if name.startswith("."):
+        return False
+    if has_checkpoint_name(name) or name.endswith(".distcp"):
+        return True
+    try:
+        inside = store.list(path) if item.folder and depth else {}
+    except StorageError:  # It may hold some, so it is named too.
+        return True
+    return any(_holds_any(store, f"{path}/{n}", inner, depth - 1) for n, inner in inside.items())
