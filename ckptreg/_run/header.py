@@ -11,6 +11,8 @@ from ckptreg._formats.limits import MalformedError
 
 KEY = "ckptreg"
 FORMAT = 1
+# A checkpoint has this format only if its ranks hold different parameters or optimizer state.
+PER_RANK_FORMAT = 2
 
 
 @dataclass
@@ -47,7 +49,7 @@ def header_of(contents: Contents) -> Header | None:
     if not isinstance(stored, dict):
         return None
     with reading(contents.name):
-        check_format(stored["format"], contents.name)
+        check_format(stored["format"], contents.name, PER_RANK_FORMAT)
         header = Header(**{f.name: stored[f.name] for f in fields(Header) if f.name in stored})
         blank = Header("", "", 0, 0.0, {})
         for name, value in vars(header).items():
@@ -78,10 +80,10 @@ def scores_of(stored: Any) -> dict[str, float]:
     return {str(name): float(value) for name, value in stored.items()}
 
 
-def check_format(version: int, name: object) -> None:
+def check_format(version: int, name: object, newest: int = FORMAT) -> None:
     # Not damage: falling back to an older file would quietly throw away the newer one's progress.
-    if version > FORMAT:
+    if version > newest:
         raise CheckpointError(
             f"{name} is in ckptreg's format version {version}, and this ckptreg reads up to "
-            f"{FORMAT}. Upgrade ckptreg."
+            f"{newest}. Upgrade ckptreg."
         )

@@ -267,8 +267,6 @@ class Checkpointer:
     ) -> tuple[Checkpoint | None, int | None]:
         """The checkpoint, and the signal on which the job is now to stop."""
         group = self._ranks
-        if group.size > 1 and self._state.needs_all_ranks():
-            group.expect_all("save")
         self._gathering = True
         save = Save(
             self._directory,

@@ -186,7 +186,8 @@ class Resumer:
         step = plan.step
         report, header = restoration.report(), file.header
         directory.resumed_at(step, inherited=None if listed else bests, pin=pin)
-        directory.lineage.start_from((step, header and header.id), self._left_out(file, report))
+        save_id = header.id if header else None
+        directory.lineage.start_from((step, save_id), self._left_out(file, report))
         if not (header and header.mark):
             divergence.remember_loaded(self.state.modules.values())
         if listed:

@@ -126,10 +126,10 @@ def test_a_newer_file_is_refused_and_not_passed_over(tmp_path):
         run.save(0)
         path = run.save(1).path
     data = ckptreg.read(path)
-    data["ckptreg"] = {"format": 2}
+    data["ckptreg"] = {"format": 99}
     ckptreg.write(data, path)
     for attempt in (lambda: ckptreg.read(path), lambda: Run(tmp_path, "swin").resume()):
-        with pytest.raises(ckptreg.CheckpointError, match="format version 2") as caught:
+        with pytest.raises(ckptreg.CheckpointError, match="format version 99") as caught:
             attempt()
         assert not isinstance(caught.value, ckptreg.CorruptCheckpointError)
 
