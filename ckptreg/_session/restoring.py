@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from ckptreg._errors import MismatchError, listing, suggestion, warn
+from ckptreg._errors import MismatchError, listing, logger, suggestion, warn
 from ckptreg._policy.plan import ResumePlan
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED, LoadReport
 from ckptreg._session.opened import Opened
+from ckptreg._session.optimizer_load import OptimizerLoad
 from ckptreg._session.ranks import Ranks
-from ckptreg._state import rng, zero
+from ckptreg._state import rng, schedules
+from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
 from ckptreg._state.modules import ModuleLoad
-from ckptreg._state.optimizers import Alignment, Name, is_usual, warn_if_narrowed
-from ckptreg._state.schedules import warn_if_edited
+from ckptreg._state.optimizers import Name, Naming
 from ckptreg._state.transaction import Transaction, detached
 
 RNG = "rng"
@@ -33,12 +34,12 @@ class Restoration(Transaction):
         ranks: Ranks,
         *,
         strict: bool,
-        settings: Literal["new", "stored"] | None,
+        settings: Choice,
     ) -> None:
         super().__init__()
-        self._settings = settings
         self._file, self._state, self._plan, self._strict = file, state, plan, strict
-        self.used: set[str] = set()
+        self.used: set[str] = {schedules.POSITION}
+        self.edits: list[str] = []
         generators_before = rng.capture()
         for name, module in state.modules.items():
             if name not in plan.skipped and (stored := self._weights(name)) is not None:
@@ -53,8 +54,8 @@ class Restoration(Transaction):
         try:
             for name in state.modules.keys() - self.modules.keys() - plan.skipped.keys():
                 self._absent(name)
+            self._plan_optimizers(settings)
             self._plan_others()
-            self._plan_optimizers()
         finally:
             rng.restore(generators_before)  # Asking a loader for its state can draw from them.
         self._plan_generators(ranks, generators_before)
@@ -100,15 +101,26 @@ class Restoration(Transaction):
 
     def _plan_others(self) -> None:
         saved_plugins = self._file.header.plugins if self._file.header else {}
+        scheduled = {name for unit in self._state.units for name in unit.schedulers}
         for name, value in self._state.others.items():
-            self._plan_object(name, value, self._entry(name))
+            if name not in scheduled:
+                self._plan_object(name, value, self._entry(name))
         for name, plugin in self._state.plugins.items():
             self._plan_object(name, plugin, saved_plugins.get(name))
 
     def _plan_object(self, name: str, value: Any, stored: Any) -> None:
+        if (stored := self._revived(name, value, stored)) is not None:
+            self._plan_load(name, value, stored)
+
+    def _plan_load(self, name: str, value: Any, state: Any) -> None:
+        before = detached(value.state_dict())
+        self.add(name, self._file.name, partial(_load_now, value), state, before)
+
+    def _revived(self, name: str, value: Any, stored: Any) -> Any:
+        """The stored state as its object expects it, or None if it is not to be loaded."""
         if name in self._plan.skipped:
-            return
-        file, live = self._file, detached(value.state_dict())
+            return None
+        live = detached(value.state_dict())
         if stored is None and (name in self._state.plugins or _is_empty(live)):
             self._plan.skip(name, "not in the file")
         elif stored is None:
@@ -116,52 +128,60 @@ class Restoration(Transaction):
         elif _is_empty(stored) and not _is_empty(live) and hasattr(value, "get_scale"):
             self._leave(name, "it was disabled when it was saved")
         else:
-            stored = file.reviver.revive(stored, live, (name,))
-            warn_if_edited(name, value, stored, live, file.name)
-            self.add(name, file.name, partial(_load_now, value), stored, live)
+            return self._file.reviver.revive(stored, live, (name,))
+        return None
 
-    def _plan_optimizers(self) -> None:
-        file = self._file
-        sources: dict[tuple[str, str], Name] = {
-            (name, key): (name, entry.source) if entry.action in FILLED and entry.source else None
-            for name, load in self.modules.items()
-            for key, entry in load.fit.entries.items()
-            if entry.action != "loaded" and (load.is_certain or entry.action != "missing")
-        }
-        names = self._state.parameter_names()
-        for name, optimizer in self._state.optimizers.items():
-            stored = self._entry(name)
-            if name in self._plan.skipped:
-                continue
-            if stored is None:
-                self._absent(name)
-                continue
-            # No copy of the moments is needed: loading replaces them, and does not write in them.
-            if shared := zero.inside(optimizer):
-                live, mine = zero.groups_only(optimizer), shared.optim.state_dict()
-                self.add(name, file.name, shared.optim.load_state_dict, mine, mine)  # For the undo.
-            elif not is_usual(live := optimizer.state_dict()):
-                self._plan_object(name, optimizer, stored)
-                continue
-            scheduled = any(
-                getattr(value, "optimizer", None) is optimizer and other not in self._plan.skipped
-                for other, value in self._state.others.items()
+    def _plan_optimizers(self, settings: Choice) -> None:
+        file, state = self._file, self._state
+        state.note_settings("resume")
+        naming, loads = self._naming(), []
+        for unit in state.units:
+            stored = self._entry(unit.name) if unit.name else None
+            if unit.name and unit.name not in self._plan.skipped and stored is None:
+                self._absent(unit.name)
+            resumed = unit.name is not None and unit.name not in self._plan.skipped
+            revived = {
+                n: self._revived(n, state.others[n], self._entry(n)) for n in unit.schedulers
+            }
+            states = {n: v for n, v in revived.items() if v is not None}
+            load = OptimizerLoad(unit, file, naming, settings, strict=self._strict)
+            load.compare(stored, states, self._plan.next_step, resumed=resumed)
+            if load.fresh:
+                self._leave(f"{unit.name} state of {listing(load.fresh)}", "it starts afresh")
+            loads.append(load)
+        edits = [sentence for load in loads for sentence in load.edits]
+        if edits and settings is None:
+            raise MismatchError(
+                f"The run in {file.name} was built with other settings:\n  "
+                + "\n  ".join(edits[:12] + [f"and {len(edits) - 12} more"] * bool(edits[12:]))
+                + "\nNothing was changed. Pass settings='new' to go on from there with the new "
+                "ones, or settings='stored' to keep the stored ones."
             )
-            alignment = Alignment(
-                name,
-                optimizer,
-                names,
-                sources,
-                file.reviver,
-                strict=self._strict,
-                scheduled=scheduled,
-            )
-            described = file.described.get("parameters", {}).get(name)
-            aligned = alignment.aligned(stored, described, live)
-            if alignment.fresh:
-                self._leave(f"{name} state of {listing(alignment.fresh)}", "it starts afresh")
-            self.add(name, file.name, optimizer.load_state_dict, aligned, live)
-            self.then(partial(warn_if_narrowed, name, aligned, optimizer))
+        self.edits = [] if settings == "stored" else edits
+        for load in loads:
+            for name, stored in load.plan(self).items():
+                self._plan_load(name, state.others[name], stored)
+            load.plan_loose(self, state)
+
+    def _naming(self) -> Naming:
+        names = self._state.parameter_names() if self._state.optimizers else {}
+        sources: dict[tuple[str, str], Name] = {}
+        upgradable = set()
+        for name, load in self.modules.items():
+            for key, entry in load.fit.entries.items():
+                if entry.action == "missing" and not load.is_certain:
+                    upgradable.add((name, key))
+                elif entry.action != "loaded":
+                    filled = entry.action in FILLED and entry.source
+                    sources[name, key] = (name, filled) if filled else None
+        parameters = (p for module in self._state.modules.values() for p in module.parameters())
+        frozen = {names[id(p)] for p in parameters if not p.requires_grad and id(p) in names}
+        return Naming(names, sources, upgradable, frozen)
+
+    def commit(self) -> None:
+        super().commit()
+        for edit in self.edits:
+            logger.warning("Going on from %s with a new setting. %s.", self._file.name, edit)
 
     def _plan_generators(self, ranks: Ranks, before: dict[str, Any]) -> None:
         file = self._file

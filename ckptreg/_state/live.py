@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from ckptreg._errors import ConfigError
-from ckptreg._formats.stored import leaves
 from ckptreg._policy.registry import Plugins
-from ckptreg._state import optimizers, zero
+from ckptreg._state import loose, optimizers, settings, zero
 from ckptreg._state.shards import is_sharded
 from ckptreg._state.wrappers import Unwrapped
 
@@ -34,6 +33,13 @@ class LiveState:
         others = sorted(rest.items(), key=lambda item: isinstance(item[1], _GeneratorState))
         self.others = {n: v for n, v in others if n not in self.optimizers}
         self.plugins = {f"plugin:{name}": plugin for name, plugin in plugins.stateful().items()}
+        self.units = settings.units_of(self.optimizers, self.others)
+        self.note_settings("open")
+
+    def note_settings(self, moment: settings.Moment) -> None:
+        """Note what the optimizers and schedulers were built with, if that is not known yet."""
+        for unit in self.units:
+            unit.observe(moment)
 
     def capture(self, *, many_ranks: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Every object's state dict, and a description by which to match them up again."""
@@ -49,8 +55,15 @@ class LiveState:
             for name, value in self.objects.items()
         }
         names = self.parameter_names(modules) if self.optimizers else {}
-        parameters = {n: optimizers.describe(v, names) for n, v in self.optimizers.items()}
-        return payload, {"names": list(payload), "modules": list(modules), "parameters": parameters}
+        self.note_settings("save")
+        rest = [state for name, state in payload.items() if name not in self.optimizers]
+        return payload, {
+            "names": list(payload),
+            "modules": list(modules),
+            "parameters": {n: optimizers.describe(v, names) for n, v in self.optimizers.items()},
+            "settings": {n: record for unit in self.units for n, record in unit.records().items()},
+            "loose": {n: loose.capture(n, v, names, rest) for n, v in self.optimizers.items()},
+        }
 
     def parameter_names(
         self, modules: Mapping[str, Unwrapped] | None = None
@@ -62,19 +75,6 @@ class LiveState:
             for name in sorted(modules, key=lambda name: (name == "model", name))
             for parameter, key in modules[name].parameter_keys().items()
         }
-
-    def unsaved_parameters(self, described: Mapping[str, Any], payload: Any) -> list[str]:
-        """The optimizers that train a parameter whose value is nowhere in the payload."""
-        found = []
-        for name, groups in described["parameters"].items():
-            live = (
-                p for g in optimizers.groups_of(self.optimizers[name]) or () for p in g["params"]
-            )
-            names = (known for group in groups for known, _ in group)
-            if loose := [p for p, known in zip(live, names, strict=True) if known is None]:
-                saved = {v.data_ptr() for v in leaves(payload) if type(v) is torch.Tensor}
-                found += [name] if any(p.data_ptr() not in saved for p in loose) else []
-        return found
 
     def needs_all_ranks(self) -> bool:
         return self.is_sharded() or any(map(zero.inside, self.optimizers.values()))

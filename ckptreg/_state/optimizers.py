@@ -2,46 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ckptreg._errors import MismatchError, listing, warn
+from ckptreg._formats.stored import leaves
+from ckptreg._state import moments
 from ckptreg._state.revive import ABSENT, Reviver, is_tensor
 from ckptreg._state.shards import is_sharded
 
 # A parameter's module in the state and its key there; None if no module in the state has it.
 Name = tuple[str, str] | None
+# A stored parameter's group, and its index in that group.
+Place = tuple[int, int]
 
-# torch's optimizers keep these in the shape of their parameter.
-_MOMENTS = frozenset(
-    [
-        "exp_avg",
-        "exp_avg_sq",
-        "max_exp_avg_sq",
-        "exp_inf",
-        "momentum_buffer",
-        "square_avg",
-        "grad_avg",
-        "acc_delta",
-        "sum",
-        "ax",
-        "prev",
-        "step_size",
-    ]
+# The entries of a group that are always the live optimizer's. The switches choose how a step is
+# computed and not what it computes, and the stored ones may not work on this device.
+NOT_SETTINGS = frozenset(
+    ["params", "param_names", "foreach", "fused", "capturable", "differentiable"]
 )
-# The options by which one algorithm is told from another.
+# The options by which one algorithm is told from another. Each means that it keeps state.
 _SIGNATURE = frozenset(["betas", "momentum", "alpha", "rho", "etas", "lr_decay", "history_size"])
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer that a wrapper, such as mmengine's or accelerate's, has inside."""
+    inner = getattr(optimizer, "optimizer", None)
+    return (
+        innermost(inner) if inner is not optimizer and hasattr(inner, "param_groups") else optimizer
+    )
 
 
 def groups_of(value: Any) -> Sequence[Mapping[str, Any]] | None:
     """The parameter groups of an optimizer or of a wrapper around one; None for anything else."""
-    if not hasattr(value, "param_groups"):
-        return None
-    inner = getattr(value, "optimizer", value)
-    groups: Sequence[Mapping[str, Any]] = getattr(inner, "param_groups", value.param_groups)
-    return groups
+    groups = innermost(value).param_groups if hasattr(value, "param_groups") else None
+    return groups if isinstance(groups, Sequence) else None
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in groups_of(optimizer) or () for parameter in group["params"]]
+
+
+def has_stepped(optimizer: Any) -> bool | None:
+    """Whether an optimizer has taken a step. None if it would not show, as with plain SGD."""
+    inner = innermost(optimizer)
+    inner = getattr(inner, "optim", inner)  # ZeRO keeps this rank's state in there.
+    state = getattr(inner, "state", None)
+    if isinstance(state, Mapping) and any(
+        map(len, filter(lambda s: isinstance(s, Mapping), state.values()))
+    ):
+        return count_of_steps(state) != 0  # Adagrad makes its state when it is built.
+    groups = groups_of(optimizer) or ()
+    options = ((k, v) for group in groups for k, v in group.items() if k in _SIGNATURE)
+    if isinstance(state, Mapping) and any(key != "momentum" or value for key, value in options):
+        return False
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer)) or None
+
+
+def count_of_steps(state: Mapping[Any, Any]) -> int | None:
+    """How often an optimizer with this ``state`` has stepped, if it counts that."""
+    steps = (entry.get("step") for entry in state.values() if isinstance(entry, Mapping))
+    counts = [step for step in steps if isinstance(step, int | float) or torch.is_tensor(step)]
+    return int(max(float(count) for count in counts)) if counts else None
 
 
 def is_usual(state: Any) -> bool:
@@ -50,64 +76,91 @@ def is_usual(state: Any) -> bool:
     return isinstance(state, dict) and all(isinstance(state.get(k), t) for k, t in kinds.items())
 
 
-def warn_if_narrowed(name: str, given: Any, optimizer: Any) -> None:
-    """torch casts loaded state to its parameter's dtype, even state that was kept wider."""
-    parameters = (p for group in groups_of(optimizer) or () for p in group["params"])
-    now = getattr(optimizer, "state", {})
-    for number, parameter in enumerate(parameters):
-        before = given["state"].get(number)
-        for key, value in before.items() if isinstance(before, dict) else ():
-            after = now.get(parameter, {}).get(key)
-            both = key != "step" and is_tensor(value) and is_tensor(after)
-            if both and after.element_size() < value.element_size():
-                return warn(f"Loading narrowed {name!r} from {value.dtype} to {after.dtype}.")
-    return None
-
-
 def describe(optimizer: Any, names: Mapping[int, tuple[str, str]]) -> list[list[Any]]:
     """Each group's parameters, as ``(name, shape)``, for the file's header."""
     return [
-        [(names.get(id(parameter)), tuple(parameter.shape)) for parameter in group["params"]]
+        [(names.get(id(parameter)), _shape(parameter)) for parameter in group["params"]]
         for group in groups_of(optimizer) or ()
     ]
+
+
+def _shape(parameter: torch.Tensor) -> tuple[int, ...] | None:
+    return None if torch.nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What the parameters of a state's modules are called.
+
+    Attributes:
+        names: Each one's name, by its ``id``.
+        sources: The name under which a file has one, where that differs from its own. None means
+            that the file's optimizer state is not to be used for it.
+        upgradable: The names that the file lacks, but that a module's own loading code may fill.
+        frozen: The names of those that need no gradient.
+    """
+
+    names: Mapping[int, tuple[str, str]]
+    sources: Mapping[tuple[str, str], Name]
+    upgradable: Collection[tuple[str, str]]
+    frozen: Collection[tuple[str, str]]
 
 
 class Alignment:
     """Rewrites a stored optimizer state for the parameters of a live optimizer.
 
-    ``sources`` says under what name the file has each live parameter, where that differs from its
-    own; None means that the file's is not to be used. ``scheduled`` says that a scheduler is
-    resumed too. ``fresh`` lists the parameters that are left without state.
+    Args:
+        name: The optimizer's name in the state.
+        optimizer: The live optimizer.
+        naming: What the live parameters are called, here and in the file.
+        reviver: The file's reviver.
+        strict: Whether to refuse what fits only in part.
+
+    Attributes:
+        fresh: The parameters that are left without state.
+        origins: The stored group that each live one takes its options from.
+        options: The stored options of each live group.
+        regrouped: Whether any group has another position than it had.
+        merged: Whether a live group unites stored ones that had different options.
     """
 
     def __init__(
         self,
         name: str,
         optimizer: Any,
-        names: Mapping[int, tuple[str, str]],
-        sources: Mapping[tuple[str, str], Name],
+        naming: Naming,
         reviver: Reviver,
         *,
         strict: bool,
-        scheduled: bool,
     ) -> None:
-        self._name, self._names, self._sources = name, names, sources
+        self._name, self._names, self._sources = name, naming.names, dict(naming.sources)
+        self._upgradable, self._frozen = naming.upgradable, naming.frozen
         self._reviver, self._strict = reviver, strict
-        self._groups = groups_of(optimizer) or ()
-        self._scheduled = scheduled
+        self._optimizer, self._groups = optimizer, groups_of(optimizer) or ()
         self.fresh: list[str] = []
+        self.origins: list[int | None] = []
+        self.options: list[dict[str, Any]] = []
+        self.regrouped = self.merged = False
+
+    def source(self, parameter: torch.Tensor) -> Name:
+        """The name under which the file has a live parameter."""
+        name = self._names.get(id(parameter))
+        return self._sources.get(name, name) if name else None
 
     def aligned(self, stored: Any, described: list[list[Any]] | None, live: Any) -> dict[str, Any]:
         if not is_usual(stored):
-            raise self._mismatch("it is not an optimizer's state")
+            raise self.mismatch("it is not an optimizer's state")
         groups = stored["param_groups"]
         sizes = [len(group["params"]) for group in groups]
         if described is None or [len(group) for group in described] != sizes:
             described = self._from_torch_names(groups)
         places = self._by_name(described) if described else self._by_position(sizes)
-        self._check_groups(places)
+        self._check_order(stored, places, sizes)
         if described:
             self._check_none_is_lost(stored, described, places)
+        self.regrouped = len(places) != len(groups) or any(
+            place[0] != index for index, found in enumerate(places) for place in found if place
+        )
         rest = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
         result: dict[str, Any] = self._reviver.revive(rest, live, (self._name,))
         numbers = {number for group in groups for number in group["params"]}
@@ -126,31 +179,35 @@ class Alignment:
                     state[number] = self._moments(parameter, old, stored["state"][old], shape)
         return result
 
-    def _check_groups(self, places: list[list[tuple[int, int] | None]]) -> None:
-        origins = [{place[0] for place in found if place} for found in places]
-        if self._scheduled and any(found - {index} for index, found in enumerate(origins)):
-            raise self._mismatch(
-                "its parameters are grouped in another way or order, and a scheduler's state goes "
-                "by the groups' positions"
-            )
-        if sum(map(len, origins)) > len(set().union(*origins)):
-            warn(
-                f"Groups of {self._name!r} that were one in {self._reviver.name} take its options."
+    def _check_order(self, stored: Any, places: list[list[Place | None]], sizes: list[int]) -> None:
+        """L-BFGS, for one, keeps vectors in which all the parameters are laid end to end."""
+        in_order = [(group, i) for group, size in enumerate(sizes) for i in range(size)]
+        if [place for found in places for place in found] == in_order:
+            return
+        counts = [math.prod(_shape(p) or ()) for p in parameters_of(self._optimizer)]
+        shapes = {tuple(leaf.shape) for leaf in leaves(stored["state"]) if is_tensor(leaf)}
+        is_flat = len(counts) > 1 and (sum(counts),) in shapes and len(stored["state"]) == 1
+        if is_flat or (shapes and "history_size" in stored["param_groups"][0]):
+            raise self.mismatch(
+                "its state spans all its parameters, so it needs the same ones in the same order"
             )
 
     def _check_none_is_lost(self, stored: Any, described: list[list[Any]], places: Any) -> None:
         """The run may have trained parameters that the live optimizer has not been given yet."""
         claimed = {place for found in places for place in found}
         in_model = {self._sources.get(name, name) for name in self._names.values()}
+        # A parameter that is frozen and has never been trained may be left out of its group.
+        in_use = {place[0] for place in claimed if place}
         lost = [
             name[1] if name else "one outside the state"
             for group, members in enumerate(described)
             for i, (name, _) in enumerate(members)
             if (group, i) not in claimed and (not name or tuple(name) in in_model)
             if stored["param_groups"][group]["params"][i] in stored["state"]
+            or not (name and tuple(name) in self._frozen and group in in_use)
         ]
         if lost and self._strict:
-            raise self._mismatch(f"it also trains {listing(lost)}; add those before resuming")
+            raise self.mismatch(f"it also trains {listing(lost)}; add those before resuming")
         if lost:
             warn(f"The state of {listing(lost)} in {self._reviver.name} is left out.")
 
@@ -167,13 +224,31 @@ class Alignment:
             return None
         return [[(ours[name], None) for name in group["param_names"]] for group in groups]
 
-    def _by_position(self, sizes: list[int]) -> list[list[tuple[int, int] | None]]:
+    def _by_position(self, sizes: list[int]) -> list[list[Place | None]]:
         ours = [len(group["params"]) for group in self._groups]
         if sizes != ours:
-            raise self._mismatch(f"its groups have {sizes} parameters, and the live ones {ours}")
+            raise self.mismatch(f"its groups have {sizes} parameters, and the live ones {ours}")
         return [[(group, i) for i in range(size)] for group, size in enumerate(sizes)]
 
-    def _by_name(self, described: list[list[Any]]) -> list[list[tuple[int, int] | None]]:
+    def _pair_upgraded(self, shapes: Mapping[tuple[str, str], Any]) -> None:
+        """Give a parameter that its module fills from an older key the state that this key had.
+
+        They are paired in order and by shape, as torch pairs all parameters.
+        """
+        taken = {self._sources.get(name, name) for name in self._names.values()}
+        spare = [name for name in shapes if name not in taken]
+        for parameter in parameters_of(self._optimizer):
+            name = self._names.get(id(parameter))
+            if name is None or name not in self._upgradable or name in shapes:
+                continue
+            fits = [old for old in spare if old[0] == name[0] and shapes[old] == _shape(parameter)]
+            near = [old for old in fits if name[1].startswith(old[1][: old[1].rfind(".") + 1])]
+            # Unless the load is strict, the module may leave the parameter unfilled.
+            if old := next(iter(near or (fits if self._strict else ())), None):
+                self._sources[name] = old
+                spare.remove(old)
+
+    def _by_name(self, described: list[list[Any]]) -> list[list[Place | None]]:
         stored = [
             (tuple(name) if name else None, (group, i))
             for group, members in enumerate(described)
@@ -184,20 +259,21 @@ class Alignment:
         modules = {name[0] for name in self._names.values()}
         if not any(name and name[0] in modules for name in named) or ours == {None}:
             return self._by_position([len(members) for members in described])
+        self._pair_upgraded({name: described[group][i][1] for name, (group, i) in named.items()})
         nameless = iter(place for name, place in stored if not name)
         places, lacking = [], []
         for group in self._groups:
             found = []
             for parameter in group["params"]:
                 name = self._names.get(id(parameter))
-                source = self._sources.get(name, name) if name else None
+                source = self.source(parameter)
                 found.append(named.get(source or ()) if name else next(nameless, None))
                 if found[-1] is None:
                     self.fresh.append(self._label(parameter))
                     lacking += [self.fresh[-1]] if source or not name else []
             places.append(found)
         if lacking and self._strict:
-            raise self._mismatch(f"it has no state for {listing(lacking)}")
+            raise self.mismatch(f"it has no state for {listing(lacking)}")
         return places
 
     def _options(
@@ -209,17 +285,23 @@ class Alignment:
             origins = [index]
         options = [
             self._reviver.revive(
-                {k: v for k, v in groups[origin].items() if k not in ("params", "param_names")},
+                {k: v for k, v in groups[origin].items() if k not in NOT_SETTINGS},
                 live,
                 (self._name, "param_groups", origin),
             )
             for origin in origins
         ]
-        if any(repr(other) != repr(options[0]) for other in options):
-            raise self._mismatch(f"group {index}'s parameters were in groups with other options")
-        if options and (differing := _SIGNATURE & (options[0].keys() ^ live.keys())):
-            raise self._mismatch(f"it is another optimizer's; see {listing(sorted(differing))}")
-        return {**live, **(options[0] if options else {})}
+        self.merged |= any(repr(other) != repr(options[0]) for other in options)
+        self.origins.append(origins[0] if origins else None)
+        self.options.append(options[0] if options else {})
+        if options:
+            # A hand-written schedule may put a momentum in Adam's groups, or betas in SGD's.
+            needed = getattr(innermost(self._optimizer), "defaults", live).keys() & live.keys()
+            lacking, foreign = needed - options[0].keys(), options[0].keys() - live.keys()
+            foreign -= {"momentum", "betas"} if "nesterov" in options[0] else {"momentum"}
+            if differing := _SIGNATURE & (lacking | foreign):
+                raise self.mismatch(f"it is another optimizer's; see {listing(sorted(differing))}")
+        return {**live, **self.options[-1]}
 
     def _moments(self, parameter: Any, number: Any, stored: Any, was: Any) -> Any:
         if torch.nn.parameter.is_lazy(parameter):  # It will take its shape from the same file.
@@ -228,19 +310,22 @@ class Alignment:
         entries = stored if isinstance(stored, dict) else {}
         tensors = {key: tuple(value.shape) for key, value in entries.items() if is_tensor(value)}
         shapes = (
-            [tuple(was)] if was is not None else [tensors[k] for k in _MOMENTS & tensors.keys()]
+            [tuple(was)]
+            if was is not None
+            else [tensors[k] for k in moments.LIKE_PARAMETER & tensors.keys()]
         )
         if wrong := [other for other in shapes if other != shape and (other, shape) != ((1,), ())]:
             label = self._label(parameter)
-            raise self._mismatch(f"{label!r} is {shape}, but its state is for {wrong[0]}")
+            raise self.mismatch(f"{label!r} is {shape}, but its state is for {wrong[0]}")
         twins = {key: parameter for key in tensors if key != "step" and is_sharded(parameter)}
-        return self._reviver.revive(stored, twins or ABSENT, (self._name, "state", number))
+        state = self._reviver.revive(stored, twins or ABSENT, (self._name, "state", number))
+        return moments.laid_out_like(parameter, state)
 
     def _label(self, parameter: Any) -> str:
         name = self._names.get(id(parameter))
         return name[1] if name else f"a {tuple(parameter.shape)} parameter outside the state"
 
-    def _mismatch(self, why: str) -> MismatchError:
+    def mismatch(self, why: str) -> MismatchError:
         return MismatchError(
             f"{self._name!r} in {self._reviver.name} does not fit the optimizer: {why}. To resume "
             f"with a fresh one, pass skip=[{self._name!r}]."

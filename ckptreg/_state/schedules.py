@@ -1,51 +1,178 @@
-"""Notice when a stored schedule is about to replace one that was edited since."""
+"""Schedulers of torch's, mmengine's and timm's kinds: what they set, and how to step them.
+
+They are told apart by their attributes, since most of those libraries may not be installed.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ckptreg._errors import warn
+from ckptreg._state.optimizers import groups_of
 
-# Constructor arguments that say how far a schedule has got, rather than what it is.
-_PROGRESS = frozenset(["last_epoch", "last_step", "verbose", "optimizer"])
-# Attributes in which schedulers keep a setting under another name than its argument's.
-_DERIVED = frozenset(["base_lrs", "base_values", "max_lrs", "min_lrs"])
+# The entry in which an adapter's `Translator.incoming` may leave a `Position`.
+POSITION = "ckptreg:position"
+
+# The entries in which a scheduler counts its steps, and those with the values that it last set.
+COUNTERS = ("_global_step", "last_epoch")
+LAST_VALUES = ("_last_lr", "_last_value")
+# What a plateau scheduler has learnt from the scores.
+SCORES = ("best", "num_bad_epochs", "cooldown_counter")
+
+_NAME = re.compile(r"(?i:sched|warm_?up)|LR$")
 
 
-def warn_if_edited(name: str, scheduler: Any, stored: Any, live: Any, file: str) -> None:
-    if not (hasattr(scheduler, "optimizer") or "sched" in name.lower()):
+@dataclass(frozen=True)
+class Position:
+    """How far a run has got, by the count of a trainer that steps the schedulers itself.
+
+    Attributes:
+        iterations: How often the schedulers that go by iteration have been stepped.
+        epochs: How often those that go by epoch have been stepped.
+        epoch_length: The iterations in an epoch.
+        moved: Whether the stored run counted differently, as after a change of batch size.
+    """
+
+    iterations: int
+    epochs: int = 0
+    epoch_length: int = 0
+    moved: bool = False
+
+
+def scheduler_in(name: str, value: Any) -> Any:
+    """The scheduler that an object of the state is or wraps, or None."""
+    if not hasattr(value, "optimizer") and hasattr(value, "optimizers"):  # As accelerate wraps it.
+        value = getattr(value, "scheduler", value)
+    # A trainer may have an optimizer and a step method too, and must never be stepped.
+    names = [name, *(kind.__name__ for kind in type(value).__mro__)]
+    return value if any(map(_NAME.search, names)) and hasattr(value, "__weakref__") else None
+
+
+def optimizer_of(scheduler: Any) -> Any:
+    candidates = [
+        getattr(scheduler, "optimizer", None),
+        *getattr(scheduler, "__dict__", {}).values(),
+    ]
+    return next((value for value in candidates if groups_of(value) is not None), None)
+
+
+def parts(scheduler: Any) -> Iterator[Any]:
+    """A scheduler, and those that are chained or put in sequence inside it."""
+    yield scheduler
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from parts(inner)
+
+
+def driven(scheduler: Any) -> set[str]:
+    """The options of the parameter groups that a scheduler sets."""
+    keys = set()
+    for part in parts(scheduler):
+        keys.add(getattr(part, "param_name", None) or getattr(part, "param_group_field", "lr"))
+        if getattr(part, "cycle_momentum", False) or "momentum" in keys:
+            keys |= {"momentum", "betas"}
+    return keys
+
+
+def follows_scores(state: Any) -> bool:
+    """Whether this is the state of a scheduler that cuts the rate on a plateau."""
+    return isinstance(state, Mapping) and "best" in state
+
+
+def is_told_the_step(scheduler: Any) -> bool:
+    """timm's schedulers count nothing, but are given the epoch or the update at each call."""
+    return hasattr(scheduler, "step_update")
+
+
+def count_in(state: Any) -> int | None:
+    """How often a scheduler has been stepped, if its state says so in one of the usual ways."""
+    if not isinstance(state, Mapping):
+        return None
+    for key in COUNTERS:
+        if isinstance(state.get(key), int | float):
+            return math.floor(state[key])
+    return count_in(state["_schedulers"][0]) if state.get("_schedulers") else None
+
+
+def can_be_stepped(scheduler: Any) -> bool:
+    """Whether it has an optimizer, and a ``step`` that needs no argument."""
+    if optimizer_of(scheduler) is None or not callable(getattr(scheduler, "step", None)):
+        return False
+    return all(
+        argument.default is not argument.empty
+        or argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        for argument in inspect.signature(scheduler.step).parameters.values()
+    )
+
+
+def steps_to(scheduler: Any, stored: Any) -> int | None:
+    """How many steps take a scheduler to where a stored one was; None if that cannot be told.
+
+    One that keeps its count under a name of its own is stepped once to find that name, and is
+    then put back.
+    """
+    before = dict(scheduler.state_dict())
+    if (now := count_in(before)) is not None:
+        return None if (then := count_in(stored)) is None else then - now
+    scheduler.step()
+    after = dict(scheduler.state_dict())
+    scheduler.load_state_dict(before)
+    counts = [
+        stored[key] - value
+        for key, value in before.items()
+        if type(value) is type(stored.get(key)) is int and after.get(key) == value + 1
+    ]
+    return max(counts, default=None)  # A smaller one counts within a cycle.
+
+
+def step_through(counts: Sequence[tuple[Any, int]], epoch_length: int = 0) -> None:
+    """Step each scheduler as often as its count says, in the order in which training would have.
+
+    Order matters because a scheduler builds on the value that the one before it has left.
+    """
+    if not all(hasattr(scheduler, "by_epoch") for scheduler, _ in counts):
+        # torch's say nothing of when they are stepped. Equal counts mean together, others in turn.
+        for count, together in itertools.groupby(counts, key=lambda item: item[1]):
+            _step_together([(scheduler, count) for scheduler, _ in together], range(count))
         return
-    if changes := list(_changes(scheduler, stored, live)):
-        warn(
-            f"{name!r} is not the schedule in {file}: {'; '.join(changes)}. The stored one wins. "
-            f"To keep the new one, pass skip=[{name!r}] and step it up to the resumed step."
-        )
+    by_epoch = [item for item in counts if item[0].by_epoch]
+    by_iteration = [item for item in counts if not item[0].by_epoch]
+    epochs, iterations = (max((n for _, n in some), default=0) for some in (by_epoch, by_iteration))
+    length = epoch_length or iterations // max(epochs, 1)
+    for epoch in range(epochs):
+        _step_together(by_iteration, range(epoch * length, (epoch + 1) * length))
+        _step_together(by_epoch, [epoch])
+    _step_together(by_iteration, range(epochs * length, iterations))
 
 
-def _changes(scheduler: Any, stored: Any, live: Any) -> Iterator[str]:
-    if not (isinstance(stored, Mapping) and isinstance(live, Mapping)):
+def _step_together(counts: Sequence[tuple[Any, int]], rounds: Sequence[int]) -> None:
+    for done in rounds if counts else ():
+        for scheduler, count in counts:
+            if done < count:
+                scheduler.step()
+
+
+def tell_the_step(scheduler: Any, step: int) -> None:
+    """Bring a scheduler of timm's kind to an epoch or an update, whichever it counts."""
+    (scheduler.step if getattr(scheduler, "t_in_epochs", True) else scheduler.step_update)(step)
+
+
+def likely_steps(scheduler: Any, next_step: int, updates: int | None) -> Iterator[int]:
+    """What a scheduler of timm's kind may last have been told, the likeliest first.
+
+    ``updates`` is the optimizer's count of its steps, if it keeps one.
+    """
+    by_the_file = [next_step, max(next_step - 1, 0)]
+    if getattr(scheduler, "t_in_epochs", True):
+        yield from by_the_file
         return
-    constructors = (vars(kind).get("__init__") for kind in type(scheduler).__mro__)
-    arguments = {
-        argument
-        for constructor in constructors
-        if inspect.isfunction(constructor)
-        for argument in inspect.signature(constructor).parameters
-    }
-    for key in live:
-        setting = str(key).lstrip("_")
-        if key not in stored or setting not in (arguments | _DERIVED) - _PROGRESS:
-            continue
-        if setting == "schedulers" and len(stored[key]) == len(live[key]):
-            for inner in zip(getattr(scheduler, key), stored[key], live[key], strict=True):
-                yield from _changes(*inner)
-        elif _shown(stored[key]) != _shown(live[key]):
-            yield f"{setting} is {_shown(live[key])} here and {_shown(stored[key])} there"
-
-
-def _shown(value: Any) -> str:
-    if hasattr(value, "elements"):  # MultiStepLR's milestones are a Counter.
-        value = sorted(value.elements())
-    return repr(list(value) if isinstance(value, tuple) else value)
+    if updates:
+        yield from (updates, updates - 1)
+    yield from by_the_file
+    # The file's step may be an epoch, of a length that nothing records.
+    for end in range(next_step, int(getattr(scheduler, "t_initial", 0)) + 1, max(next_step, 1)):
+        yield from (end, max(end - 1, 0))

@@ -238,19 +238,6 @@ def test_each_schedule_carries_on_as_if_unbroken(kind, tmp_path):
     assert list(rates(state)) == list(rates(source))
 
 
-def test_an_edited_schedule_loses_with_a_warning(tmp_path):
-    def build(milestones):
-        state = training()
-        return {**state, "lr_scheduler": lr_scheduler.MultiStepLR(state["optimizer"], milestones)}
-
-    save(tmp_path, build([2]))
-    state = build([2, 4])
-    message = r"milestones is \[2, 4\] here and \[2\] there.*skip=\['lr_scheduler'\]"
-    with pytest.warns(ckptreg.CheckpointWarning, match=message):
-        resume(tmp_path, state)
-    assert state["lr_scheduler"].milestones == collections.Counter([2])
-
-
 class Annealed(Attributes):
     def __init__(self, step):
         super().__init__(step=step, anneal=self.rate, several=[1, self.rate])

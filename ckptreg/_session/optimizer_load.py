@@ -1,0 +1,227 @@
+"""The part of a resume that concerns one optimizer and its schedulers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckptreg._errors import MismatchError, warn
+from ckptreg._formats.contents import reading
+from ckptreg._session.opened import Opened
+from ckptreg._state import loose, moments, optimizers, schedules, zero
+from ckptreg._state.edits import UNSET, Choice
+from ckptreg._state.live import LiveState
+from ckptreg._state.optimizers import Alignment, Naming, is_usual
+from ckptreg._state.replay import Replay, put_back
+from ckptreg._state.revive import ABSENT, is_tensor
+from ckptreg._state.settings import Note, Record, Table, Unit, options_of
+from ckptreg._state.transaction import Transaction, detached
+from ckptreg._state.tuning import Tuning
+
+# Where mmengine's wrapper stores the group that it adds to its optimizer's.
+_EXTRA_GROUP = "base_param_settings"
+
+
+class OptimizerLoad:
+    """``compare`` fits the stored state to the live objects, and ``plan`` then adds the loads.
+
+    Attributes:
+        edits: The settings that differ from the stored run's, in words.
+        fresh: The parameters that are left without state.
+    """
+
+    def __init__(
+        self, unit: Unit, file: Opened, naming: Naming, settings: Choice, *, strict: bool
+    ) -> None:
+        self._unit, self._file, self._naming, self._settings = unit, file, naming, settings
+        self._name, self._strict = unit.name or "", strict
+        self._alignment: Alignment | None = None
+        self._state: Any = None
+        self._before: Any = None
+        self.edits: list[str] = []
+        self.fresh: list[str] = []
+
+    def compare(
+        self, stored: Any, schedulers: Mapping[str, Any], next_step: int, *, resumed: bool
+    ) -> None:
+        """``stored`` is the optimizer's entry in the file. ``schedulers`` has revived states."""
+        unit, file = self._unit, self._file
+        with reading(file.name):
+            described = file.described.get("settings", {})
+            records = {
+                n: Record.of(r) for n, r in described.items() if n in {unit.name, *schedulers}
+            }
+        if resumed:
+            self._revive(stored)
+        origins, options = self._stored_options(stored, records)
+        position = file.entries.get(schedules.POSITION)
+        position = position if isinstance(position, schedules.Position) else None
+        counted = self._state["state"] if is_usual(self._state) else {}
+        updates = optimizers.count_of_steps(counted) if unit.schedulers else None
+        self._tuning = Tuning(
+            Replay(unit, schedulers, options, position, next_step, updates),
+            records,
+            origins,
+            self._settings,
+            resumed=resumed,
+            regrouped=self._is_regrouped(bool(schedulers), recorded=unit.name in records),
+        )
+        self.edits = self._tuning.sentences()
+
+    def _revive(self, stored: Any) -> None:
+        optimizer, file, name = self._unit.optimizer, self._file, self._name
+        # No copy of the moments is needed: loading replaces them, and does not write in them.
+        live = zero.groups_only(optimizer) if zero.inside(optimizer) else optimizer.state_dict()
+        if not is_usual(live):
+            self._before = detached(live)
+            self._state = file.reviver.revive(stored, self._before, (name,))
+            return
+        self._alignment = Alignment(
+            name, optimizer, self._naming, file.reviver, strict=self._strict
+        )
+        described = file.described.get("parameters", {}).get(name)
+        self._before, self._state = live, self._alignment.aligned(stored, described, live)
+        self.fresh = self._alignment.fresh
+
+    def _stored_options(
+        self, stored: Any, records: Mapping[str, Record]
+    ) -> tuple[list[int | None], list[Table]]:
+        """For each live group, the stored one that it goes back to, and that one's options."""
+        count, own = len(self._unit.groups), len(optimizers.groups_of(self._unit.optimizer) or ())
+        stored = stored if isinstance(stored, Mapping) else {}
+        groups = stored.get("param_groups")
+        groups = groups if isinstance(groups, list) else []
+        if self._alignment:
+            origins, options = list(self._alignment.origins), list(self._alignment.options)
+        elif len(groups) == own:
+            origins = [*range(own)]
+            options = [self._options(g, "param_groups", i) for i, g in enumerate(groups)]
+        else:
+            known = (
+                self._state is not None and len(records.get(self._name, Record()).tables) == count
+            )
+            return [*range(count)] if known else [None] * count, [{} for _ in range(count)]
+        for _ in range(own, count):
+            extra = stored.get(_EXTRA_GROUP)
+            origins.append(None if extra is None else len(groups))
+            options.append(self._options(extra, _EXTRA_GROUP))
+        return origins, options
+
+    def _options(self, group: Any, *path: Any) -> Table:
+        entries = group.items() if isinstance(group, Mapping) else ()
+        plain = {k: v for k, v in entries if k not in optimizers.NOT_SETTINGS}
+        options: Table = self._file.reviver.revive(plain, ABSENT, (self._name, *path))
+        return options
+
+    def _is_regrouped(self, scheduled: bool, *, recorded: bool) -> bool:
+        """Whether the stored settings cannot go on for the live groups. Only new ones can then."""
+        alignment = self._alignment
+        if alignment is None or not (alignment.merged or (alignment.regrouped and scheduled)):
+            return False
+        if self._settings == "new" or (self._settings == "edited" and recorded):
+            return True
+        why = (
+            "a group's parameters were in groups with other options"
+            if alignment.merged
+            else "its parameters are grouped in another way or order, and a scheduler's state goes "
+            "by the groups' positions"
+        )
+        way_out = "" if self._settings == "edited" else "; settings='new' takes the live groups'"
+        raise alignment.mismatch(why + way_out)
+
+    def plan(self, transaction: Transaction) -> dict[str, Any]:
+        """Add the optimizer's loads, and give the states that its schedulers are to load."""
+        unit, tuning = self._unit, self._tuning
+        tuning.plan(self._file.name)
+        add = partial(transaction.add, self._name or next(iter(unit.schedulers)), self._file.name)
+        # First, so that it is undone last: an optimizer's load replaces its groups.
+        add(self._put_back_groups, None, [dict(group) for group in unit.groups])
+        if self._state is not None:
+            if shared := zero.inside(unit.optimizer):
+                mine = shared.optim.state_dict()
+                add(shared.optim.load_state_dict, mine, mine)  # For the undo.
+            add(self._load, self._state, self._before)
+        transaction.then(self._set_options)
+        for name, record in tuning.records.items():
+            note = unit.note(name)
+            add(partial(_settle, note), (record, True), (note.in_effect, note.settled))
+        return tuning.states
+
+    def _put_back_groups(self, groups: list[Table] | None) -> None:
+        for group, entries in zip(self._unit.groups, groups or (), strict=False):
+            put_back(group)(entries)
+
+    def _load(self, state: Any) -> None:
+        optimizer = self._unit.optimizer
+        given = dict(state["state"]) if self._alignment else {}  # The load may take entries out.
+        numbers = [n for group in state["param_groups"] for n in group["params"]] if given else []
+        optimizer.load_state_dict(state)
+        inner, lost = optimizers.innermost(optimizer), None
+        for number, parameter in zip(numbers, optimizers.parameters_of(optimizer), strict=False):
+            was = parameter.dtype if state is self._before else self._stored_dtype(parameter)
+            moments.undo_casts(inner, parameter, given.get(number), was)
+            lost = lost or moments.narrowed(inner, parameter, given.get(number))
+        if lost:
+            warn(f"Loading narrowed {self._name!r} from {lost[0]} to {lost[1]}.")
+
+    def _stored_dtype(self, parameter: torch.Tensor) -> Any:
+        inner = optimizers.innermost(self._unit.optimizer)
+        if not self._file.header and type(inner).__module__.startswith("torch."):
+            return None  # Another program's optimizer may have kept what torch's cannot work with.
+        source = self._alignment and self._alignment.source(parameter)
+        weights = self._file.entries.get(source[0]) if source else None
+        stored = weights.get(source[1]) if source and isinstance(weights, Mapping) else None
+        # A parameter that is in no module is, as a rule, built as it was before.
+        return getattr(stored, "dtype", None if source else parameter.dtype)
+
+    def _set_options(self) -> None:
+        inner = optimizers.innermost(self._unit.optimizer)
+        for group, options in zip(self._unit.groups, self._tuning.options, strict=True):
+            for key, value in options_of(options).items():
+                if value is UNSET:
+                    group.pop(key, None)
+                else:
+                    group[key] = value
+                    moments.start_what_is_needed(getattr(inner, "optim", inner), group, key)
+
+    def plan_loose(self, transaction: Transaction, state: LiveState) -> None:
+        """Add the load of the trained parameters that belong to no module.
+
+        They are weights, so they come back even if their optimizer is skipped.
+        """
+        file, name, optimizer = self._file, self._name, self._unit.optimizer
+        live = loose.outside_modules(optimizer, self._naming.names) if name else []
+        if not live:
+            return
+        with reading(file.name):
+            stored = dict(file.described.get("loose", {}).get(name, {}))
+            groups = file.described.get("parameters", {}).get(name, ())
+            shapes = [shape for group in groups for known, shape in group if known is None]
+            fits = shapes == [tuple(parameter.shape) for parameter in live]
+            targets = [live[number] for number in stored] if fits else []
+            fits &= all(v.shape == p.shape for v, p in zip(stored.values(), targets, strict=False))
+        if stored and not fits:
+            problem = f"{name!r} in {file.name} trains other parameters outside the state's modules"
+            if self._strict:
+                raise MismatchError(f"{problem}. To go on without their values, pass strict=False.")
+            warn(f"{problem}, so those keep their live values.")
+        elif stored:
+            values = file.reviver.reader.load(list(stored.values()))
+            before = [parameter.detach().clone() for parameter in targets]
+            transaction.add(name, file.name, partial(loose.fill, targets), values, before)
+        elif self._state is not None and state.modules and "loose" not in file.described:
+            held = [value.state_dict() for value in state.others.values()]
+            beside = {tuple(value.shape) for value in file.entries.values() if is_tensor(value)}
+            unsaved = loose.unsaved(optimizer, self._naming.names, held).values()
+            if absent := [p for p in unsaved if tuple(p.shape) not in beside]:
+                warn(
+                    f"{name!r} trains {len(absent)} parameters that are in no module of the state, "
+                    f"and {file.name} does not have their values. Restore them yourself."
+                )
+
+
+def _settle(note: Note, values: tuple[Record, bool]) -> None:
+    note.in_effect, note.settled = values

@@ -1,0 +1,163 @@
+"""Find the settings in which live optimizers and schedulers differ from a stored run's."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ckptreg._errors import listing
+from ckptreg._state.settings import Record, Table, is_fixed, same
+
+# "edited" is for adapters. It applies the edits that a file's record proves, and no others.
+Choice = Literal["new", "stored", "edited"] | None
+
+UNSET: Any = type("Unset", (), {"__repr__": lambda _: "not set"})()
+
+# A scheduler's copies of the groups' first values.
+BASES = ("base_lrs", "base_values", "warmup_steps")
+# Its lists with an item for each group, which grow if a group is added during training.
+_BY_GROUP = (*BASES, "min_lrs", "max_lrs", "min_values", "lr_lambdas")
+_USUAL_OPTIONS = frozenset(["lr", "betas", "momentum", "weight_decay", "eps"])
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A setting in the table ``index`` of the object ``name``, with its two values."""
+
+    name: str
+    index: int
+    key: str
+    old: Any
+    new: Any
+
+
+@dataclass
+class Differences:
+    """``edits`` are proven by the file's record. For the ``doubts`` it has none, and all that is
+    known is that the stored value is another, which may be training's doing."""
+
+    edits: list[Edit] = field(default_factory=list)
+    doubts: list[Edit] = field(default_factory=list)
+
+
+def in_groups(
+    name: str,
+    live: Record,
+    stored: Record,
+    origins: Sequence[int | None],
+    now: Sequence[Table],
+    arguments: set[str],
+) -> Differences:
+    """Compare an optimizer's groups. ``origins`` says which stored group each live one was.
+
+    ``now`` has each group's stored options, and ``arguments`` those of the optimizer's constructor.
+    """
+    found = Differences()
+    for index, origin in enumerate(origins):
+        if origin is None:
+            continue
+        mine, theirs, current = live.table(index), stored.table(origin), now[index]
+        for key in mine:
+            old, new, value = _values(key, mine, theirs, current)
+            defaults = stored.defaults.get(key, UNSET), live.defaults.get(key, UNSET)
+            # A group that was built without an option has the default, which training leaves alone.
+            if old is UNSET and same(new, defaults[1]) and not same(new, value):
+                old = defaults[0]
+            assumed = (origin, key) in stored.assumed
+            # Some optimizers keep counters among their defaults.
+            may_count = key in live.defaults and key not in arguments | _USUAL_OPTIONS
+            if new is UNSET or (assumed and same(new, value)):
+                continue
+            if old is not UNSET and not same(new, old):
+                found.edits.append(Edit(name, index, key, old, new))
+            elif (old is UNSET or assumed) and not (
+                value is UNSET or same(new, value) or may_count
+            ):
+                found.doubts.append(Edit(name, index, key, value, new))
+        if _is_partial(mine):  # The live optimizer was first seen after it had been trained.
+            found.edits += [
+                Edit(name, index, key, old, new)
+                for key, new in live.defaults.items()
+                if f"initial_{key}" not in mine
+                and not same(old := stored.defaults.get(key, new), new)
+                if same(theirs.get(key, old), old)
+            ]
+        else:
+            # Keys that the defaults had, or that a scheduler put there, are not the user's own.
+            gone = theirs.keys() - mine.keys() - stored.defaults.keys()
+            own = sorted(key for key in gone if not is_fixed(key))
+            found.edits += [Edit(name, index, key, theirs[key], UNSET) for key in own]
+    return found
+
+
+def _values(key: str, mine: Table, theirs: Table, current: Table) -> tuple[Any, Any, Any]:
+    """An option as the stored group was built, as the live one was, and as it is in the file.
+
+    Under a scheduler an option's value depends on the schedule, and ``initial_lr`` or the like
+    holds the one that the group was built with.
+    """
+    first = f"initial_{key}"
+    if first in mine and first in current:
+        known = key in theirs and first in theirs
+        return (theirs[key], mine[key], UNSET) if known else (UNSET, UNSET, UNSET)
+    old, new, value = (table.get(first, table.get(key, UNSET)) for table in (theirs, mine, current))
+    return old, new, value
+
+
+def _is_partial(table: Table) -> bool:
+    return all(map(is_fixed, table))
+
+
+def in_scheduler(name: str, live: Record, stored: Record, now: Table) -> Differences:
+    """Compare a scheduler's settings. ``now`` has those in its stored state."""
+    found, theirs = Differences(), stored.table(0)
+    for key, new in live.table(0).items():
+        assumed = (0, key) in stored.assumed
+        is_current = key in now and _agree(key, new, now[key])
+        if key in theirs and not _agree(key, new, theirs[key]) and not (assumed and is_current):
+            found.edits.append(Edit(name, 0, key, theirs[key], new))
+        elif (key not in theirs or assumed) and key in now and not is_current:
+            found.doubts.append(Edit(name, 0, key, now[key], new))
+    return found
+
+
+def _agree(key: str, first: Any, second: Any) -> bool:
+    if key.endswith(_BY_GROUP) and isinstance(first, list) and isinstance(second, list):
+        return all(map(same, first, second))
+    return same(first, second)
+
+
+def in_kind(name: str, live: Record, stored: Record) -> list[Edit]:
+    differs = stored.kind and stored.kind != live.kind
+    return [Edit(name, 0, "the class", stored.kind, live.kind)] if differs else []
+
+
+def arguments_of(value: Any) -> set[str]:
+    """The names that the constructors of an object's classes take."""
+    constructors = (vars(kind).get("__init__") for kind in type(value).__mro__)
+    return {
+        argument
+        for constructor in constructors
+        if inspect.isfunction(constructor)
+        for argument in inspect.signature(constructor).parameters
+    }
+
+
+def sentences(edits: Iterable[Edit], groups: Mapping[str, int]) -> list[str]:
+    """The edits in words. ``groups`` says how many groups each optimizer has."""
+    edits = list(edits)
+    firsts = {(e.name, e.index, e.key[8:]) for e in edits if e.key.startswith("initial_")}
+    alike: dict[tuple[str, str, str, str], list[int]] = defaultdict(list)
+    for edit in edits:
+        if (edit.name, edit.index, edit.key) not in firsts:
+            key = edit.key.removeprefix("initial_").lstrip("_")
+            alike[edit.name, key, repr(edit.old), repr(edit.new)].append(edit.index)
+    result = []
+    for (name, key, old, new), indices in alike.items():
+        some = len(indices) < groups.get(name, 0) and key != "the class"
+        where = f" in group{'s' if indices[1:] else ''} {listing(indices)}" if some else ""
+        result.append(f"{name!r}: {key} was {old} and is now {new}{where}")
+    return result

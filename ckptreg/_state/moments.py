@@ -1,0 +1,98 @@
+"""What an optimizer keeps for one parameter, on its way from a file into a live optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ckptreg._state.shards import is_sharded
+
+# torch's optimizers keep these in the shape and the dtype of their parameter.
+LIKE_PARAMETER = frozenset(
+    [
+        "exp_avg",
+        "exp_avg_sq",
+        "max_exp_avg_sq",
+        "exp_inf",
+        "momentum_buffer",
+        "square_avg",
+        "grad_avg",
+        "acc_delta",
+        "sum",
+        "ax",
+        "prev",
+        "step_size",
+    ]
+)
+# An option, the entry that shows which algorithm it is for, and the entry that it makes necessary.
+_NEEDS = (
+    ("amsgrad", "exp_avg_sq", "max_exp_avg_sq"),
+    ("centered", "square_avg", "grad_avg"),
+    ("momentum", "square_avg", "momentum_buffer"),
+)
+
+
+def laid_out_like(parameter: torch.Tensor, state: Any) -> Any:
+    """The state in its parameter's memory format, since fused kernels pair elements by address."""
+    if not isinstance(state, dict) or not _is_ordinary(parameter) or parameter.dim() < 2:
+        return state
+    strides = torch.empty_like(parameter, device="meta").stride()
+    for key, value in state.items():
+        if _is_ordinary(value) and value.shape == parameter.shape and value.stride() != strides:
+            state[key] = value.new_empty_strided(value.shape, strides).copy_(value)
+    return state
+
+
+def _is_ordinary(value: Any) -> bool:
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not is_sharded(value)
+    return plain and value.layout == torch.strided and not value.is_quantized
+
+
+def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, was: Any) -> None:
+    """Put back what torch's ``load_state_dict`` has spoilt.
+
+    torch casts every tensor to its parameter's dtype, though the optimizer may have kept it as
+    integers or in a wider type, and it turns a string into the description of a generator. A floating
+    type is put back only if ``was``, the dtype of the stored parameter, is the live one's too.
+    """
+    loaded = getattr(optimizer, "state", {}).get(parameter)
+    if not (isinstance(given, dict) and isinstance(loaded, dict)):
+        return
+
+    def restored(before: Any, after: Any) -> Any:
+        if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
+            on_purpose = was == parameter.dtype or not before.is_floating_point()
+            cast = before.dtype != after.dtype == parameter.dtype
+            return before.to(after.device) if cast and on_purpose else after
+        if type(before) in (list, tuple) and type(after) is type(before):
+            same_length = len(before) == len(after)
+            return type(after)(map(restored, before, after)) if same_length else after
+        if isinstance(before, dict) and isinstance(after, dict):
+            return {key: restored(before.get(key), value) for key, value in after.items()}
+        return before if isinstance(before, str) else after
+
+    for key in given.keys() & loaded.keys():
+        if key != "step":
+            loaded[key] = restored(given[key], loaded[key])
+
+
+def narrowed(optimizer: Any, parameter: torch.Tensor, given: Any) -> tuple[Any, Any] | None:
+    """The stored and the loaded dtype of some state that has lost precision, if there is any."""
+    loaded = getattr(optimizer, "state", {}).get(parameter, {})
+    for key, before in given.items() if isinstance(given, dict) else ():
+        after = loaded.get(key)
+        both = key != "step" and torch.is_tensor(before) and torch.is_tensor(after)
+        if both and after.element_size() < before.element_size():
+            return before.dtype, after.dtype
+    return None
+
+
+def start_what_is_needed(optimizer: Any, group: Mapping[str, Any], option: str) -> None:
+    """Give a group's parameters the running average that an option, just switched on, needs."""
+    for name, like, needed in _NEEDS:
+        for parameter in group["params"] if name == option and group.get(option) else ():
+            state = getattr(optimizer, "state", {}).get(parameter, {})
+            if like in state and needed not in state:
+                state[needed] = torch.zeros_like(state[like])

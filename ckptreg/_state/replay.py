@@ -1,0 +1,202 @@
+"""Work out where a schedule would be by now, by stepping the schedulers and putting them back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ckptreg._errors import CheckpointError, MismatchError, listing
+from ckptreg._state import optimizers, schedules
+from ckptreg._state.schedules import Position
+from ckptreg._state.settings import Table, Unit, data_in, options_of, same, settings_in, table_of
+from ckptreg._state.transaction import detached
+
+
+@dataclass
+class Outcome:
+    """The states of the schedulers that could be stepped, and the options that they left."""
+
+    states: dict[str, Any]
+    options: list[Table]
+
+
+@dataclass
+class Replay:
+    """Steps a unit's schedulers from how they were built to where the stored run was.
+
+    Attributes:
+        unit: The live optimizer and schedulers.
+        stored: The stored states of those schedulers that are resumed.
+        stored_options: The stored options for each live group.
+        position: Where the run is, if its trainer says so.
+        next_step: The step that the run goes on with.
+        updates: How often the stored optimizer had stepped, if it counts that.
+    """
+
+    unit: Unit
+    stored: Mapping[str, Any]
+    stored_options: Sequence[Table]
+    position: Position | None
+    next_step: int
+    updates: int | None
+
+    def run(self, names: Sequence[str], *, stored_start: Sequence[Table] | None = None) -> Outcome:
+        """Step the named schedulers. The live objects are left as they were.
+
+        With ``stored_start``, the stored run's first values for each group, it is that run's
+        schedule that is stepped through, and not the live one.
+        """
+        unit = self.unit
+        with _rehearsal(unit, names):
+            live_counts = {n: schedules.count_in(unit.schedulers[n].state_dict()) for n in names}
+            told = {name: self._last_told(name) for name in names if self._is_told(name)}
+            counts = {}
+            for name in (name for name in names if name not in told):
+                self._rewind(name, as_stored=stored_start is not None)
+                if (count := self._count(name, live_counts[name], stored_start)) is not None:
+                    counts[name] = count
+            for group, start in zip(unit.groups, self._start(names), strict=True):
+                group.update(detached(start))
+            for group, start in zip(unit.groups, stored_start or (), strict=False):
+                group.update(start)
+            order = sorted(counts, key=self._was_stepped_last)
+            own = self.position if stored_start is None else None
+            pairs = [(unit.schedulers[name], counts[name]) for name in order]
+            schedules.step_through(pairs, own.epoch_length if own else 0)
+            for name in counts:
+                self._finish_epoch(name)
+            for name, step in told.items():
+                self._rewind(name, as_stored=stored_start is not None)
+                schedules.tell_the_step(unit.schedulers[name], step)
+            states = {n: detached(unit.schedulers[n].state_dict()) for n in [*counts, *told]}
+            return Outcome(states, [options_of(group) for group in unit.groups])
+
+    def _start(self, names: Sequence[str]) -> list[Table]:
+        """The groups' options before the schedulers' first step."""
+        first = self.unit.note(names[0]).options if names else []
+        return [*first, *self.unit.note().options[len(first) :]][: len(self.unit.groups)]
+
+    def _is_told(self, name: str) -> bool:
+        return name in self.stored and schedules.is_told_the_step(self.unit.schedulers[name])
+
+    def _rewind(self, name: str, *, as_stored: bool) -> None:
+        scheduler = self.unit.schedulers[name]
+        state = overlaid(scheduler.state_dict(), self.unit.note(name).state)
+        if as_stored:
+            state = overlaid(state, _without_progress(self.stored[name]))
+        scheduler.load_state_dict(detached(state))
+
+    def _count(self, name: str, live: int | None, stored_start: object) -> int | None:
+        """How many steps a scheduler that has just been rewound is behind."""
+        scheduler, stored = self.unit.schedulers[name], self.stored.get(name)
+        if not schedules.can_be_stepped(scheduler):
+            return None
+        start, by_epoch = (
+            schedules.count_in(scheduler.state_dict()),
+            getattr(scheduler, "by_epoch", None),
+        )
+        count: int | None
+        if self.position and by_epoch is not None and stored_start is None:
+            count = (self.position.epochs if by_epoch else self.position.iterations) - (start or 0)
+        elif stored is None:  # It is skipped, so it stays where it is.
+            count = (live or 0) - (start or 0)
+        elif by_epoch is not None and stored.get("by_epoch", by_epoch) != by_epoch:
+            alike = (s for s in self.stored.values() if s.get("by_epoch") == by_epoch)
+            if (count := schedules.count_in(next(alike, None))) is None:
+                raise MismatchError(
+                    f"One of {name!r} and its stored state counts epochs and the other iterations. "
+                    f"Pass skip=[{name!r}], and step it up to the resumed step yourself."
+                )
+        else:
+            count = schedules.steps_to(scheduler, stored)
+        if count is not None and count < 0:
+            raise MismatchError(
+                f"{name!r} is already past the checkpoint, and cannot be stepped back. Build the "
+                "optimizer and its schedulers anew before resuming."
+            )
+        return count
+
+    def _was_stepped_last(self, name: str) -> bool:
+        """Of torch's schedulers that take turns, the last is the one that knows the stored rate."""
+        last = table_of(self.stored.get(name) or {}).get("_last_lr")
+        return same(last, [table_of(options).get("lr") for options in self.stored_options])
+
+    def _finish_epoch(self, name: str) -> None:
+        """``CosineAnnealingWarmRestarts`` may have been stepped to a fraction of an epoch."""
+        scheduler, stored = self.unit.schedulers[name], self.stored.get(name) or {}
+        if hasattr(scheduler, "T_cur") and (fraction := stored.get("T_cur", 0) % 1):
+            scheduler.step(scheduler.last_epoch + fraction)
+
+    def _last_told(self, name: str) -> int:
+        """The step at which the stored schedule gives the stored rate, or else the likeliest."""
+        scheduler = self.unit.schedulers[name]
+        (key,) = schedules.driven(scheduler)
+        wanted = [table_of(options).get(key) for options in self.stored_options]
+        likeliest = next(schedules.likely_steps(scheduler, self.next_step, self.updates))
+        if settings_in(self.stored[name]).keys() != settings_in(scheduler.state_dict()).keys():
+            return likeliest
+        self._rewind(name, as_stored=True)
+        for step in schedules.likely_steps(scheduler, self.next_step, self.updates):
+            schedules.tell_the_step(scheduler, step)
+            if same(wanted, [table_of({key: group[key]})[key] for group in self.unit.groups]):
+                return step
+        return likeliest
+
+
+def overlaid(state: Any, other: Any) -> Any:
+    """A scheduler's state with the values of another, at any depth of inner schedulers."""
+    if not (isinstance(state, Mapping) and isinstance(other, Mapping)):
+        return state
+    result = {**state, **other}
+    if "_schedulers" in state and "_schedulers" in other:
+        pairs = zip(state["_schedulers"], other["_schedulers"], strict=True)
+        result["_schedulers"] = [overlaid(*pair) for pair in pairs]
+    return result
+
+
+def _without_progress(state: Any) -> Any:
+    settings = settings_in(state)
+    result = {key: value for key, value in data_in(dict(state)).items() if key in settings}
+    if "_schedulers" in state:
+        result["_schedulers"] = [_without_progress(inner) for inner in state["_schedulers"]]
+    return result
+
+
+@contextmanager
+def _rehearsal(unit: Unit, names: Sequence[str]) -> Iterator[None]:
+    """Undo whatever is done to a unit's groups and schedulers within."""
+    with ExitStack() as undo, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Schedulers warn if the optimizer has not stepped.
+        for scheduler in (unit.schedulers[name] for name in names):
+            undo.callback(scheduler.load_state_dict, detached(scheduler.state_dict()))
+        for group in unit.groups:
+            undo.callback(put_back(group), dict(group))
+            group.update(options_of(group))  # Copies, since a tensor is changed in place.
+        # A hand-written scheduler may step the optimizer too. Without gradients that does nothing.
+        for parameter in optimizers.parameters_of(unit.optimizer):
+            if parameter.grad is not None:
+                undo.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise MismatchError(
+                f"{listing(names)} could not be stepped up to the resumed step: {error!r}. Nothing "
+                "was changed. Give it settings that reach that step."
+            ) from error
+
+
+def put_back(group: Table) -> Callable[[Table], None]:
+    """A function that gives a parameter group exactly the entries that it is called with."""
+
+    def replace(entries: Table) -> None:
+        for key in group.keys() - entries.keys():
+            del group[key]
+        group.update(entries)
+
+    return replace
