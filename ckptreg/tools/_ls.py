@@ -10,7 +10,7 @@ from ckptreg._policy.retention import Verdict
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._storage.sources import Source, StorageOptions
-from ckptreg.tools._layouts import SUFFIXES
+from ckptreg.tools._folders import outside
 from ckptreg.tools._runs import Run, files_by_step, size_of
 
 
@@ -46,7 +46,7 @@ class Listing:
         tracked: The scores whose best is followed, and which way is better.
         scores: Every step's, including those of checkpoints that are gone.
         damaged: What is wrong with each file that cannot be opened. Tensors are not checked.
-        others: Checkpoint files whose names are outside the layout.
+        others: Checkpoint files outside the layout, and with a slash the folders that hold any.
         set_aside: The size of what has been set aside.
     """
 
@@ -99,7 +99,7 @@ def ls(
         checkpoints=tuple(map(listed, run.verdicts())),
         scores={step: scores for step, scores in sorted(catalog.scores.items()) if scores},
         damaged=damaged,
-        others=tuple(sorted(n for n in items if n.endswith(SUFFIXES) and n not in known)),
+        others=outside(run.store, items, known),
         set_aside=size_of(run.store, SET_ASIDE, items[SET_ASIDE]) if SET_ASIDE in items else 0,
     )
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
+from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing, warn
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run import pruning
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.header import header_of
 from ckptreg._storage.sources import Source, StorageOptions, open_in
 from ckptreg._storage.store import Item
+from ckptreg.tools._folders import outside
 from ckptreg.tools._runs import Run, files_by_step, size_of
 
 _FOREIGN = "not written by this run"
@@ -68,6 +69,8 @@ def prune(
         raise ConfigError(
             "No plugin that deletes checkpoints is listed. Add one, such as keep_last."
         )
+    if not run.history and (others := outside(run.store, run.scan.items, run.catalog.files)):
+        warn(f"{run.store.locate()} has no numbered checkpoints. {listing(others)} are left alone.")
     if not delete:
         return _plan(run, set_aside=set_aside)
     with run.locked(take_over=take_over):
