@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ckptreg._errors import CheckpointError, ConfigError, DirectoryBusyError, Preempted, logger
 from ckptreg._policy.history import Checkpoint, History, Track
@@ -29,6 +29,7 @@ from ckptreg._session.preemption import Cadence
 from ckptreg._session.resuming import Resumed, Resumer, warm_sources
 from ckptreg._session.saving import Save, as_step
 from ckptreg._session.translator import Translator
+from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
 from ckptreg._state.snapshot import Snapshotter
 from ckptreg._storage.sources import Source, StorageOptions, store_at
@@ -158,7 +159,7 @@ class Checkpointer:
         skip: Iterable[str] = (),
         strict: bool = True,
         min_coverage: float | None = None,
-        settings: Literal["new", "stored", "edited"] | None = None,
+        settings: Choice = None,
         pin: bool = True,
     ) -> Resumed:
         """Load ``source``, else the newest sound checkpoint, else ``init_from``, else nothing.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ckptreg._errors import (
     ConfigError,
@@ -31,6 +31,7 @@ from ckptreg._session.ranks import Ranks
 from ckptreg._session.restoring import RNG, Restoration
 from ckptreg._session.translator import Translator
 from ckptreg._state import divergence
+from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
 from ckptreg._state.modules import ModuleLoad, check_min_coverage
 from ckptreg._state.transaction import Transaction
@@ -39,7 +40,10 @@ from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, op
 
 @dataclass(frozen=True)
 class Resumed:
-    """What ``resume`` did. ``path`` and ``step`` are None after a warm or a fresh start."""
+    """What ``resume`` did. ``path`` and ``step`` are None after a warm or a fresh start.
+
+    ``edits`` has a sentence for each setting that differs from the stored run's and was applied.
+    """
 
     next_step: int
     path: Path | str | None = None
@@ -47,6 +51,7 @@ class Resumed:
     metrics: dict[str, float] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
     report: LoadReport = field(default_factory=LoadReport)
+    edits: tuple[str, ...] = ()
 
 
 @dataclass
@@ -61,7 +66,7 @@ class Resumer:
     skip: Iterable[str]
     strict: bool
     min_coverage: float | None
-    settings: Literal["new", "stored", "edited"] | None
+    settings: Choice
     _missed: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
@@ -76,6 +81,7 @@ class Resumer:
                 raise ConfigError(
                     f"skip has {name!r}, but state does not. {suggestion(name, names)}"
                 )
+        self.state.note_settings("resume")
 
     def from_source(self, source: Source, *, pin: bool) -> Resumed:
         text = as_text(source)
@@ -193,7 +199,9 @@ class Resumer:
         if listed:
             lead(self.ranks, directory, "resume.tidy", directory.tidy)
         logger.info("Resumed step %s from %s", step, report)
-        return Resumed(plan.next_step, path, step, plan.metrics, extra, report)
+        return Resumed(
+            plan.next_step, path, step, plan.metrics, extra, report, tuple(restoration.edits)
+        )
 
     def _left_out(self, file: Opened, report: LoadReport) -> list[str]:
         """The state in a file that the run goes on without, so that later files will lack it."""
