@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from ckptreg._policy.specs import PluginSpec, build
 from ckptreg._session.checkpointer import Checkpointer
 from ckptreg._storage.sources import Source
 from ckptreg.hookspecs import hookimpl
+from ckptreg.testing._copies import copy_of
 
 # One for each save, and whether it comes late. The best changes hands under either mode.
 _SCORES = [
@@ -47,12 +47,14 @@ class Bench:
         self._spec, self._model = spec, model
         self.folder, self.source, self.rebuilt = folder, source, rebuilt
         self.name, self.plugin = self._build()
+        # What a resume has to name to get the last save: its path if that was marked, else nothing.
+        self._marked_last: Source | None = None
         registry = Plugins([self.plugin])
         self.layout = registry.layout()
         self._metrics = [*metrics, *(track.metric for track in registry.tracks())] or ["loss"]
 
     def _build(self) -> tuple[str, Any]:
-        return build(self._spec if inspect.ismodule(self._spec) else copy.deepcopy(self._spec))
+        return build(copy_of(self._spec))
 
     def fresh_plugin(self) -> Any:
         """The plugin as a new process would have it."""
@@ -77,10 +79,16 @@ class Bench:
             for step, (score, late) in enumerate(_SCORES, self.layout.first_step):
                 _train(state)
                 metrics = None if score is None else dict.fromkeys(self._metrics, score)
-                checkpointer.save(step, None if late else metrics)
+                saved = checkpointer.save(step, None if late else metrics)
+                self._marked_last = saved.path if saved and saved.mark else None
                 if late and metrics:
                     checkpointer.record_metrics(step, metrics)
         return state
+
+    def resume(self, state: Mapping[str, Any], *plugins: Any) -> list[str]:
+        """Resume from the run's last save, even a marked one, and give the names left out."""
+        with self.checkpointer(state, *plugins) as checkpointer:
+            return list(checkpointer.resume(self._marked_last, skip=["rng"]).report.skipped)
 
     def watched(self, look: Callable[[], Any], *hooks: str) -> tuple[list[Any], list[str]]:
         """The plugin between two witnesses, and a list that gains each change to ``look()``."""

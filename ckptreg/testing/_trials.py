@@ -79,8 +79,7 @@ def _resumes(bench: Bench) -> None:
 def _only_plans(bench: Bench) -> None:
     bench.run(bench.fresh_plugin())
     plugins, changes = bench.watched(lambda: getattr(bench.plugin, "__dict__", {}), "on_resume")
-    with bench.checkpointer(bench.fresh_state(), *plugins) as checkpointer:
-        checkpointer.resume(skip=["rng"])
+    bench.resume(bench.fresh_state(), *plugins)
     _refuse(changes)
 
 
@@ -136,8 +135,7 @@ class _Recorder:
 
 def _resumed(bench: Bench) -> tuple[Any, dict[str, Any], list[str]]:
     plugin, state = bench.fresh_plugin(), bench.fresh_state()
-    with bench.checkpointer(state, plugin) as checkpointer:
-        return plugin, state, list(checkpointer.resume(skip=["rng"]).report.skipped)
+    return plugin, state, bench.resume(state, plugin)
 
 
 def _trained(bench: Bench, state: dict[str, Any], skipped: list[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import PurePosixPath
 
 from ckptreg._errors import CorruptCheckpointError, StorageError, warn
-from ckptreg._run.files import SET_ASIDE
+from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._storage.store import Item, Store
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar", ".safetensors")

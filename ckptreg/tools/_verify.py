@@ -10,8 +10,7 @@ from typing import Literal, NamedTuple
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
 from ckptreg._formats.sharded import MANIFEST, has_parts
-from ckptreg._run.catalog import INDEX
-from ckptreg._run.files import SET_ASIDE
+from ckptreg._run.catalog import INDEX, SET_ASIDE
 from ckptreg._run.header import header_of
 from ckptreg._secrets import scrub
 from ckptreg._storage.sources import (

@@ -232,3 +232,22 @@ def test_averaging_the_best_names_the_checkpoints_without_a_score(cli, make_run)
     make_run([0.1, None, 0.3])
     best = ("--best", 2, "--metric", "accuracy", "--mode", "max")
     assert "no 'accuracy' for steps 2" in cli("average", "run", *best, "-o", "out.pth").err
+
+
+def test_a_marked_checkpoint_is_shown_as_such_and_never_chosen_for_an_average(cli, make_run):
+    class MarksTheThird:
+        @ckptreg.hookimpl
+        def on_save(self, checkpoint, mark):
+            if checkpoint.step == 3:
+                mark("the loss spiked")
+
+    with pytest.warns(ckptreg.CheckpointWarning, match="spiked"):
+        make_run([0.1, 0.2, 0.9], MarksTheThird())
+    assert "the loss spiked" in cli("inspect", "run/step_3.pth").out
+    assert cli("inspect", "run/step_2.pth", "--json").json["mark"] is None
+    for choice in (["--last", 2], ["--best", 2, "--metric", "accuracy", "--mode", "max"]):
+        inputs = cli("average", "run", *choice, "-o", "x.pth", "--overwrite", "--json").json[
+            "inputs"
+        ]
+        assert [os.path.basename(path) for path in inputs] == ["step_1.pth", "step_2.pth"]
+    assert "spiked" in cli("average", "run/step_2.pth", "run/step_3.pth", "-o", "y.pth").err

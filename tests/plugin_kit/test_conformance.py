@@ -1,5 +1,6 @@
 import os
 import random
+import threading
 from importlib.metadata import distribution
 
 import pytest
@@ -208,3 +209,78 @@ def test_keys_that_the_model_rebuilds_must_be_declared():
     with pytest.raises(PluginError, match="token_prefix"):
         check_plugin("xclip", model=model)
     check_plugin("xclip", model=model, rebuilt=["prompt_learner.token_prefix"])
+
+
+class Tracker:
+    """It counts its saves and reports each, through objects that cannot be copied."""
+
+    def __init__(self, log):
+        self.log, self.locks, self.steps = log, {"log": threading.Lock()}, []
+        self.remember = self._remember
+
+    def _remember(self, step):
+        self.steps.append(step)
+
+    @hookimpl
+    def on_save(self, checkpoint):
+        self.remember(checkpoint.step)
+        with self.locks["log"]:
+            print(checkpoint.step, file=self.log, flush=True)
+
+    def state_dict(self):
+        return {"steps": list(self.steps)}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+class ForgetfulTracker(Tracker):
+    __slots__ = ("steps",)
+
+    def __getstate__(self):
+        raise RuntimeError("a tracker stays in its process")
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_plugin_that_cannot_be_copied_is_checked_and_left_as_it_was(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        check_plugin(good := Tracker(log))
+        with pytest.raises(PluginError, match="load_state_dict did not restore"):
+            check_plugin(bad := ForgetfulTracker(log))
+    assert good.steps == bad.steps == []
+    assert (tmp_path / "log").read_text().startswith("0\n1\n")
+
+
+class Marks:
+    def __init__(self, steps):
+        self.steps, self.saves = steps, 0
+
+    @hookimpl
+    def on_save(self, checkpoint, mark):
+        self.saves += 1
+        if checkpoint.step in self.steps:
+            mark("the loss spiked")
+
+    def state_dict(self):
+        return {"saves": self.saves}
+
+    def load_state_dict(self, state):
+        self.saves = state["saves"]
+
+
+class MarksAndForgets(Marks):
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.filterwarnings("error::ckptreg.CheckpointWarning")
+@pytest.mark.parametrize("steps", [(2, 3), (4, 5), range(6)], ids=["some", "the last", "all"])
+def test_a_plugin_may_mark_checkpoints(steps):
+    check_plugin(Marks(steps))
+
+
+def test_marks_hide_no_fault():
+    with pytest.raises(PluginError, match="did not restore: 'saves'"):
+        check_plugin(MarksAndForgets(range(6)))
