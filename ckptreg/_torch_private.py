@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -88,6 +89,7 @@ def has_loading_code(module: nn.Module) -> bool:
     kind = type(module)
     return bool(
         (kind._load_from_state_dict is not nn.Module._load_from_state_dict and not is_norm(module))
+        or "_load_from_state_dict" in vars(module)
         or kind.set_extra_state is not nn.Module.set_extra_state
         or module._load_state_dict_pre_hooks
         or module._load_state_dict_post_hooks
@@ -99,19 +101,36 @@ def has_loading_code(module: nn.Module) -> bool:
 def overrides_loading(module: nn.Module) -> bool:
     """Whether it has a ``load_state_dict`` of its own, which torch calls only on a root."""
     scripted = isinstance(module, torch.jit.ScriptModule)
-    return type(module).load_state_dict is not nn.Module.load_state_dict and not scripted
+    own = type(module).load_state_dict is not nn.Module.load_state_dict
+    return (own or "load_state_dict" in vars(module)) and not scripted
 
 
-def writes(value: Any) -> int:
-    """A count that rises when a tensor is written in place. Lazy and inference ones keep none."""
-    made = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
-    return value._version if made and not value.is_inference() else 0
+@contextmanager
+def before_copying(
+    module: nn.Module, look: Callable[[dict[str, Any], str], None]
+) -> Iterator[None]:
+    """Call ``look(state, prefix)`` between a module's own loading code and torch's copying."""
+    # The public way to add such a hook is not in torch 2.0, and TorchScript modules refuse it.
+    hooks, key = module._load_state_dict_pre_hooks, -id(look)
+    hooks[key] = lambda state, prefix, *_: look(state, prefix)
+    try:
+        yield
+    finally:
+        hooks.pop(key, None)
 
 
 def versions(state: Any) -> dict[str, Any]:
     """The module versions that ride on a state dict."""
     found = getattr(state, "_metadata", None)
-    return dict(found) if isinstance(found, Mapping) else {}
+    if not isinstance(found, Mapping):
+        return {}
+    # A load with assign=True leaves a flag in the state dict. Any later load would obey it, and
+    # replace the parameters that an optimizer holds.
+    return {
+        path: {key: value for key, value in entry.items() if key != "assign_to_params_buffers"}
+        for path, entry in found.items()
+        if isinstance(entry, Mapping)
+    }
 
 
 def with_versions(state: Mapping[str, Any], found: Mapping[str, Any]) -> OrderedDict[str, Any]:

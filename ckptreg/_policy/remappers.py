@@ -60,10 +60,7 @@ class DropMismatched:
     @hookimpl(trylast=True)  # Last, so that it never pre-empts a plugin that can resize.
     def remap_keys(self, weights: Weights, target: Mapping[str, Any], purpose: Purpose) -> None:
         if purpose in self.when:
-            for key in weights:
-                ours, theirs = getattr(target.get(key), "shape", None), weights.shape(key)
-                if ours is not None and theirs is not None and tuple(ours) != theirs:
-                    weights.drop(key, f"{theirs} does not fit {tuple(ours)}")
+            weights.drop_mismatched(target)
 
 
 def _listed(values: Sequence[str]) -> list[str]:

@@ -38,6 +38,9 @@ class Weights(Mapping[str, Any]):
         self._dropped: list[KeyReport] = []
         self._kept: dict[str, KeyReport] = {}
         self._editor: str | None = None
+        # What `drop_mismatched` has dropped, and the plugin that called it.
+        self._set_aside: dict[str, tuple[KeyReport, Any]] = {}
+        self._drops_mismatched: str | None = None
 
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
@@ -92,6 +95,19 @@ class Weights(Mapping[str, Any]):
         self._dropped.append(self._edited(self._existing(key), key, "dropped", reason))
         del self._values[key], self._origins[key]
         self._kept[key] = replace(self._dropped[-1], action="kept")
+
+    def drop_mismatched(self, target: Mapping[str, Any]) -> None:
+        """Leave out each tensor whose shape differs from the model's.
+
+        The last word is the model's: a tensor that its own loading code makes fit is loaded after
+        all, and one that turns out not to fit is left out as well.
+        """
+        self._drops_mismatched = self._editor or "drop_mismatched"
+        for key in self:
+            ours, theirs = getattr(target.get(key), "shape", None), self.shape(key)
+            if ours is not None and theirs is not None and tuple(ours) != theirs:
+                self._set_aside[key] = self._origins[key], self._values[key]
+                self.drop(key, f"{theirs} does not fit {tuple(ours)}")
 
     def keep_target(self, key: str, reason: str) -> None:
         """Keep the model's own value, whether or not the source has one."""

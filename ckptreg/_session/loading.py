@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, MismatchError, logger, suggestion
+from ckptreg._errors import ConfigError, logger, suggestion
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents
 from ckptreg._formats.encoding import Encoded
@@ -25,6 +24,7 @@ from ckptreg._state.fit import Fit
 from ckptreg._state.modules import ModuleLoad, check_min_coverage
 from ckptreg._state.plain import Flattener
 from ckptreg._state.remapping import Remapped
+from ckptreg._state.transaction import Transaction
 from ckptreg._storage.sources import Source, StorageOptions, open_source, split
 
 
@@ -65,13 +65,22 @@ def load_weights(
         model: The module to fill. Wrappers are seen through.
         source: A path, a URL, or what ``read`` gave.
         plugins: Those with ``remap_keys`` edit the weights first.
-        purpose: On ``"init"``, missing and unexpected keys are only reported. On ``"eval"`` and
-            ``"resume"`` they raise. A shape that differs raises on all three.
+        purpose: ``"init"`` is a warm start, in which keys may be missing or left over. On
+            ``"eval"`` and ``"resume"`` they raise. A shape that differs raises on all three.
         key: The entry that holds the weights, such as ``"model_ema"``. It may be dotted.
         strict: False to load what fits, and report the rest. A load of nothing still raises.
         dry_run: Give the report, and leave the model as it is.
-        min_coverage: Raise if a smaller share of the model's elements would be filled.
+        min_coverage: Raise if a smaller share of the model's elements would be filled. It
+            replaces the rules by which a warm start is refused for leaving too much unfilled.
         storage_options: For fsspec, where the source is a URL.
+
+    Returns:
+        What became of each key.
+
+    Raises:
+        MismatchError: The file does not fit the model, which is unchanged.
+        CorruptCheckpointError: The file is damaged, or is not a checkpoint.
+        StorageError: The file is missing, or cannot be read.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"load_weights takes the model first, not a {type(model).__name__}.")
@@ -100,7 +109,7 @@ def load_module(
     dry_run: bool = False,
     min_coverage: float | None = None,
     storage_options: StorageOptions = None,
-    accept: Callable[[LoadReport], None] = lambda report: None,
+    accept: Callable[[LoadReport], None] | None = None,
 ) -> LoadReport:
     """``load_weights`` for an adapter with rules of its own.
 
@@ -111,21 +120,23 @@ def load_module(
     with _open(source, storage_options) as contents:
         file = Opened(contents, Layout())
         weights = file.weights(key=key)
-        load = ModuleLoad(model, weights, file.reviver, registry, purpose, strict=strict)
-        rehearse = not (dry_run and load.is_certain)
-        load.check(read=rehearse)
-    with ExitStack() as undo:
-        if rehearse:
-            load.attempt(undo)
-        report = load.fit.report()
-        accept(report)
-        if report.coverage < (min_coverage or 0):
-            raise MismatchError(f"Less than {min_coverage:.0%} of the model is filled by {report}")
-        if dry_run:
-            return report
-        undo.pop_all()
-    load.commit()
-    logger.info("Loaded %s", report)
+        load = ModuleLoad(
+            model,
+            weights,
+            file.reviver,
+            registry,
+            purpose,
+            entry=next((name for name, entry in file.entries.items() if entry is weights), None),
+            strict=strict,
+            min_coverage=min_coverage,
+        )
+        load.check(dry_run=dry_run)
+    transaction = Transaction()
+    transaction.modules["model"], transaction.accept = load, accept
+    transaction.apply(dry_run=dry_run)
+    report = transaction.report()
+    if not dry_run:
+        logger.info("Loaded %s", report)
     return report
 
 

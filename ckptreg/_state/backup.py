@@ -1,51 +1,126 @@
-"""A copy of a module's state, for undoing a load that ran the module's own code."""
+"""A record of a module as it is, for undoing a load that ran the module's own code."""
 
 from __future__ import annotations
 
 import copy
+from collections import deque
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from ckptreg import _torch_private
+from ckptreg._formats.stored import map_leaves
+from ckptreg._formats.tensors import memory_key
+from ckptreg._state.casts import same
+from ckptreg._state.objects import is_wrapper_tensor
 from ckptreg._state.shards import local
 from ckptreg._state.wrappers import Unwrapped
 
+_CONTAINERS = (dict, list, set, deque, tuple)
+
 
 class Backup:
+    """Loading code may write, resize, replace or add tensors, and may set any attribute.
+
+    So this records each layer's attributes, the containers among them, and each tensor's identity,
+    shape and values. ``state`` is a copy of the state dict, which shares those values.
+    """
+
     def __init__(self, module: Unwrapped) -> None:
-        self._module, state = module, module.state_dict()
-        self._versions = _torch_private.versions(state)
-        self._values = {
-            key: local(value).detach().to("cpu", copy=True)
-            if isinstance(value, torch.Tensor)
-            else copy.deepcopy(value)
-            for key, value in state.items()
-            if not torch.nn.parameter.is_lazy(value)
-        }
-        again = module.state_dict()
-        # Quantized layers, for one, hand out copies, so writing into those would change nothing.
-        self._packed = not all(_is_live(key, state[key], again[key]) for key in self._values)
+        self._module, live = module, module.state_dict()
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        self._tensors: dict[int, tuple[torch.Tensor, type, torch.Tensor]] = {}
+        self._values: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        pending = [*module.module.modules(), *module.tensors().values()]
+        self._record([*map(vars, pending), *pending, *live.values()])
+        self.state = map_leaves(live, self._copy)
+
+    def _record(self, pending: list[Any]) -> None:
+        for value in pending:
+            if isinstance(value, torch.Tensor) and id(value) not in self._tensors:
+                self._tensors[id(value)] = (value, type(value), value.data)
+                pending.append(vars(value))  # A quantized subclass keeps its parts there.
+                self._copy(value)
+            elif isinstance(value, _CONTAINERS) and id(value) not in self._containers:
+                items = list(value.items() if isinstance(value, dict) else value)
+                self._containers[id(value)] = (value, items)
+                pending += value.values() if isinstance(value, dict) else items
+
+    def _copy(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            # A quantized layer's packed weights are replaced by a load, and never written.
+            return value if isinstance(value, torch.ScriptObject) else copy.deepcopy(value)
+        if torch.nn.parameter.is_lazy(value):
+            return None
+        if is_wrapper_tensor(local(value)) or value.is_meta:
+            return value
+        view = local(value).detach()
+        view = view if type(view) is torch.Tensor else view.as_subclass(torch.Tensor)
+        place = memory_key(view) or id(value)
+        if place not in self._values:
+            self._values[place] = (view, view.to("cpu", copy=True))
+        return self._values[place][1]
+
+    def restore(self) -> None:
+        # First without `load_state_dict`, which may be the very code that has just failed.
+        self._put_back()
+        live = self._module.state_dict()
+        changed = [
+            key
+            for key, value in self.state.items()
+            if not isinstance(live.get(key), torch.Tensor) or key.endswith("_extra_state")
+            if not same(live.get(key), value)
+        ]
+        # What still differs is inside objects of the module's own, which only its code can reach.
+        try:
+            if not all(key.endswith("_extra_state") for key in changed):
+                self._module.load(
+                    live | {k: self.state[k] for k in changed}, _torch_private.versions(self.state)
+                )
+            else:
+                for key in changed:
+                    owner = self._module.parts[key.rpartition(".")[0]]
+                    owner.set_extra_state(self.state[key])
+        finally:
+            if changed:
+                self._put_back()
 
     @torch.no_grad()
-    def restore(self) -> None:
-        module = self._module
-        if self._packed:
-            module.load(self._values, self._versions)
-            return
-        # Not through `load_state_dict`, which may be the very code that has just failed.
-        live = module.state_dict()
-        for key, value in self._values.items():
-            owner, _, leaf = key.rpartition(".")
-            if leaf == "_extra_state":
-                module.parts[owner].set_extra_state(value)
-            elif local(live[key]).shape != value.shape and owner in module.parts:
-                getattr(module.parts[owner], leaf).data = value.to(live[key].device)
-            else:
-                local(live[key]).copy_(value)
+    def _put_back(self) -> None:
+        for container, items in self._containers.values():
+            _refill(container, items)
+        for tensor, kind, data in self._tensors.values():
+            if type(tensor) is not kind:  # A lazy tensor changes its class when it gets a shape.
+                tensor.data, tensor.__class__ = data, kind
+            elif _has_moved(tensor, data):
+                tensor.data = data
+        for view, values in self._values.values():
+            if not same(view, values):
+                with torch.inference_mode() if view.is_inference() else nullcontext():
+                    view.copy_(values)
 
 
-def _is_live(key: str, value: Any, again: Any) -> bool:
-    if key.endswith("_extra_state") or not isinstance(value, torch.Tensor):
-        return key.endswith("_extra_state")
-    return value.layout != torch.strided or local(value).data_ptr() == local(again).data_ptr()
+def _refill(container: Any, items: list[Any]) -> None:
+    """Give a container its old items. One that still has them may be read-only, so it is left."""
+    if isinstance(container, dict):
+        now, old = [*container, *container.values()], [item[i] for i in (0, 1) for item in items]
+    else:
+        now, old = list(container), items
+    if len(now) != len(old) or any(a is not b for a, b in zip(now, old, strict=True)):
+        container.clear()
+        if isinstance(container, dict):
+            for key, value in items:
+                container[key] = value
+        else:
+            (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _has_moved(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """Whether a tensor was resized, or was given other memory, since ``data`` was taken from it."""
+    if torch.nn.parameter.is_lazy(tensor) or is_wrapper_tensor(tensor):
+        return False
+    ours, old = (
+        t if type(t) is torch.Tensor else t.as_subclass(torch.Tensor) for t in (tensor.data, data)
+    )
+    return (ours.shape, ours.dtype, memory_key(ours)) != (old.shape, old.dtype, memory_key(old))

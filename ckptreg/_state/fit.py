@@ -1,30 +1,38 @@
-"""How well remapped weights fit a module: the report, and whether that is good enough."""
+"""How well remapped weights fit a module, key by key."""
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
-from ckptreg._errors import MismatchError, listing, warn
-from ckptreg._formats.stored import StoredTensor
-from ckptreg._policy.keys import aligning_rule
-from ckptreg._policy.report import FILLED, KeyReport, LoadReport
+from ckptreg._formats.tensors import memory_key
+from ckptreg._policy.report import FILLED, Action, KeyReport, Kind, LoadReport
 from ckptreg._policy.weights import Purpose
-from ckptreg._state.nesting import Nesting
+from ckptreg._state import verdict
+from ckptreg._state.misfits import Misfit, lazy_shape, misfit
+from ckptreg._state.nesting import Nesting, is_nest, tensors_in
+from ckptreg._state.objects import is_unused_lazy
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import is_tensor
 from ckptreg._state.shards import local
+from ckptreg._state.watch import Watch
+from ckptreg._state.wrappers import Unwrapped
 
-_UPGRADED = "by the module's own loading code"
+_BY_OWN_CODE = "by the module's own loading code"
 
 
 class Fit:
-    """A record for each key of a module (``entries``) and each left over in the file (``rest``)."""
+    """A record for each key of a module (``entries``) and each left over in the file (``rest``).
+
+    At first the records go by keys and shapes alone. If the module has loading code of its own,
+    ``revise`` then corrects them by what that did. The tools have only a state dict to compare
+    with, and give no ``module``.
+    """
 
     def __init__(
         self,
@@ -32,167 +40,192 @@ class Fit:
         target: Mapping[str, Any],
         name: str,
         file: str,
-        buffers: Collection[str] = (),
+        module: Unwrapped | None = None,
     ) -> None:
-        self._buffers = buffers
-        self._weights, self._target, self._name, self._file = weights, target, name, file
+        self.weights, self.target, self.name, self.file = weights, target, name, file
+        self.module = module
+        self._tensors = module.tensors() if module else {}
+        self._watch: Watch | None = None
+        self.misfits = dict(self._misfits())
         self.entries = {key: self._entry(key) for key in target}
         self.rest = [
             replace(origin, action="unexpected")
             for key, origin in weights.origins.items()
             if key not in target
         ]
-        self.nesting = Nesting(weights.values, target)
-        self._inner = [
-            weights.kept.get(key) or KeyReport(key, None, action, module=name)
-            for key, action in self.nesting.gaps
-        ]
-        self.ties = _ties(target)
-        self._upgraded = False
+        self.nesting = Nesting(weights.values, target, None)
+        self.ties = self._find_ties()
         self._fill_ties()
 
+    def _misfits(self) -> Iterator[tuple[str, Misfit]]:
+        values, found = self.weights.values, {}
+        lazy: dict[str, list[str]] = defaultdict(list)
+        for key, ours in self.target.items():
+            owner, _, leaf = key.rpartition(".")
+            shape = None
+            if leaf == "_extra_state":  # The module may keep anything there, of any shape.
+                ours = None
+            if self.module and is_unused_lazy(ours):
+                lazy[owner].append(key)
+                shape = lazy_shape(self.module.parts.get(owner), leaf)
+            if key in self.weights.unusable and self.module:
+                found[key] = Misfit(self.weights.unusable[key], firm=True)
+            elif key in values and (problem := misfit(values[key], ours, shape)):
+                found[key] = problem
+        # A lazy layer of which only some tensors have a shape fails in its first forward pass.
+        for keys in lazy.values():
+            if stuck := next((key for key in keys if key in found or key not in values), None):
+                why = f"of no use without {stuck!r}"
+                rest = (key for key in keys if key in values and key not in found)
+                yield from ((key, Misfit(why, why, firm=True)) for key in rest)
+        yield from found.items()
+
     def _entry(self, key: str) -> KeyReport:
-        if key not in self._weights.values:
-            return self._weights.kept.get(key) or KeyReport(key, None, "missing", module=self._name)
-        origin = self._weights.origins[key]
-        problem = _misfit(self._weights.values[key], self._target[key])
-        return replace(origin, action="mismatched", reason=problem) if problem else origin
+        if key in self.misfits:
+            return self._mismatched(key, self.misfits[key])
+        known = self.weights.origins.get(key) or self.weights.kept.get(key)
+        return known or self._new(key, "missing")
+
+    def _new(self, key: str, action: Action) -> KeyReport:
+        return KeyReport(key, None, action, module=self.name)
+
+    def _mismatched(self, key: str, problem: Misfit) -> KeyReport:
+        entry = self.weights.origins.get(key) or self.weights.kept.get(key)
+        entry = entry or self._new(key, "missing")
+        if problem.shapes and (plugin := self.weights.drops_mismatched):
+            return replace(entry, action="kept", plugin=plugin, reason=problem.shapes)
+        return replace(entry, action="mismatched", reason=problem.reason)
+
+    def _find_ties(self) -> list[list[str]]:
+        """The groups of keys that certainly name one and the same tensor."""
+        places = defaultdict(list)
+        for key, value in self.target.items():
+            if isinstance(value, torch.Tensor) and not key.endswith("_extra_state"):
+                place = None if is_unused_lazy(value) else memory_key(local(value))
+                places[place or id(self._tensors.get(key, key))].append(key)
+        return [keys for keys in places.values() if keys[1:]]
 
     def _fill_ties(self) -> None:
         for keys in self.ties:
-            if filled := next((k for k in keys if self.entries[k].action in FILLED), None):
+            filled = [self.entries[key] for key in keys if self.entries[key].action in FILLED]
+            if origin := next(
+                (e for e in filled if e.action != "upgraded"), next(iter(filled), None)
+            ):
                 for key in keys:
-                    if self.entries[key].action in ("missing", "kept"):
-                        source = self.entries[filled].source
-                        self.entries[key] = KeyReport(key, source, "tied", module=self._name)
-
-    def having(self, *actions: str) -> list[str]:
-        entries = (*self.entries.values(), *self._inner, *self.rest)
-        return [entry.key for entry in entries if entry.action in actions]
+                    if key != origin.key and key not in self.weights.values:
+                        self.entries[key] = replace(self._new(key, "tied"), source=origin.source)
 
     def account(self, key: str, reason: str) -> None:
         self.entries[key] = replace(self.entries[key], action="kept", reason=reason)
 
-    def revise(self, missing: Collection[str], unexpected: Collection[str]) -> None:
-        """Take in what ``load_state_dict`` said, after the module's own code has had its turn."""
-        for key, entry in self.entries.items():
-            if key in missing and entry.action in FILLED:
-                self.entries[key] = replace(entry, action="missing")
-            elif key not in missing and entry.action in ("missing", "mismatched"):
-                self.entries[key] = replace(entry, action="upgraded", reason=_UPGRADED)
-        known = {entry.key for entry in self.rest}
-        self._upgraded = bool(known - set(unexpected))
-        self.rest = [
-            entry if entry.key in unexpected else replace(entry, action="dropped", reason=_UPGRADED)
-            for entry in self.rest
-        ]
-        known |= {entry.key for entry in self._inner}
-        new = (key for key in unexpected if key not in known)
-        self.rest += [KeyReport(key, None, "unexpected", module=self._name) for key in new]
+    def revise(self, watch: Watch, *, trust_result: bool) -> None:
+        """Correct the records by what the module's own code did.
+
+        With ``trust_result``, a buffer that the load does not call missing is not needed.
+        """
+        assert self.module is not None
+        self._watch, self.target, self._tensors = watch, watch.after, self.module.tensors()
+        self.misfits.update(watch.left_out)
+        self.entries = {key: self._revised(key, watch, trust_result) for key in self.target}
+        self.nesting = Nesting(watch.given, self.target, watch)
+        # An override may return a child's lists of keys, which lack the child's prefix.
+        unexpected = watch.unexpected
+        rest = []
+        for entry in (entry for entry in self.rest if entry.key not in self.target):
+            if unexpected is None:
+                unused = not watch.was_used(watch.given.get(entry.key))
+            else:
+                unused = not unexpected.isdisjoint(_endings(entry.key))
+            rest.append(entry if unused else replace(entry, action="dropped", reason=_BY_OWN_CODE))
+        known = {
+            *self.entries,
+            *self.weights.values,
+            *self.weights.set_aside,
+            *self.nesting.unexpected,
+        }
+        new = sorted((unexpected or set()) - {end for key in known for end in _endings(key)})
+        self.rest = rest + [self._new(key, "unexpected") for key in new]
+        self.ties = self._find_ties()
         self._fill_ties()
+
+    def _revised(self, key: str, watch: Watch, trust_result: bool) -> KeyReport:
+        entry, value = self.entries.get(key) or self._entry(key), self.target[key]
+        if is_unused_lazy(value) and is_unused_lazy(self.weights.values.get(key)):
+            return entry
+        if watch.took(key):
+            self.misfits.pop(key, None)
+            if entry.action in FILLED and entry.action != "tied":
+                return entry
+            origin = self.weights.set_aside[key][0] if key in self.weights.set_aside else entry
+            return replace(origin, action="upgraded", reason=_BY_OWN_CODE)
+        if key in watch.left_out:
+            return self._mismatched(key, watch.left_out[key])
+        if entry.action in FILLED:
+            reason = None if entry.action == "tied" else "the module did not take it"
+            return replace(entry, action="missing", reason=reason)
+        excused = trust_result and watch.missing is not None and key not in watch.missing
+        if entry.action == "missing" and excused and self.kind(key) != "parameter":
+            return replace(entry, action="kept", reason=_BY_OWN_CODE)
+        return entry
+
+    def renamed(self, names: Mapping[str, str]) -> Fit:
+        """How the weights would fit under other keys."""
+        trial = Fit(self.weights.renamed(names), self.target, self.name, self.file, self.module)
+        for key, entry in self.entries.items():
+            if trial.entries[key].action == "missing" and entry.action in ("kept", "upgraded"):
+                trial.entries[key] = entry
+        return trial
+
+    def kind(self, key: str) -> Kind:
+        if key in self._tensors:
+            return "parameter" if isinstance(self._tensors[key], nn.Parameter) else "buffer"
+        value = self.target[key]
+        holds_weights = isinstance(value, torch.Tensor | torch.ScriptObject) or is_nest(key, value)
+        return "parameter" if holds_weights and not key.endswith("_extra_state") else "other"
+
+    def having(self, *actions: str) -> list[str]:
+        entries = (*self.entries.values(), *self._inner(), *self.rest)
+        return [entry.key for entry in entries if entry.action in actions]
+
+    def _inner(self) -> Iterator[KeyReport]:
+        for key, tensors in self.nesting.missing.items():
+            entry = self.weights.kept.get(key) or self._new(key, "missing")
+            yield replace(entry, kind="parameter", elements=_size(tensors))
+        yield from (self._new(key, "unexpected") for key in self.nesting.unexpected)
+
+    def unused(self) -> dict[str, Any]:
+        """The file's tensors that went nowhere, also if the module's code hid that."""
+        values, watch = self.weights.values, self._watch
+        keys = [entry.key for entry in self.rest if is_tensor(values.get(entry.key))]
+        return {k: values[k] for k in keys if not (watch and watch.was_used(watch.given.get(k)))}
 
     def report(self) -> LoadReport:
         repeats = {key for keys in self.ties for key in keys[1:]}
-        sizes = {
-            key: value.numel()
-            for key, value in self._target.items()
-            if isinstance(value, torch.Tensor) and key not in repeats
-            if not torch.nn.parameter.is_lazy(value)
-        }
-        filled = sum(size for key, size in sizes.items() if self.entries[key].action in FILLED)
-        told = {(entry.key, entry.source) for entry in self.entries.values()}
-        dropped = [e for e in self._weights.dropped if (e.key, e.source) not in told]
-        own = [
-            replace(
-                e,
-                elements=sizes.get(key, 0),
-                kind="buffer"
-                if key in self._buffers
-                else "other"
-                if key.endswith("_extra_state")
-                else "parameter",
-            )
-            for key, e in self.entries.items()
-        ]
-        entries = (*own, *self._inner, *dropped, *self.rest)
-        filled += sum(self.nesting.found)
-        return LoadReport(self._file, entries, filled, sum(sizes.values()) + self.nesting.total)
+        own, inner = [], list(self._inner())
+        for key, entry in self.entries.items():
+            value = self.target[key]
+            size = 0 if key in repeats or key.endswith("_extra_state") else _size(value)
+            own.append(replace(entry, kind=self.kind(key), elements=size))
+        # A nest's own entry counts what is left once its missing tensors have entries of their own.
+        for position, entry in enumerate(own):
+            if is_nest(entry.key, self.target[entry.key]):
+                gaps = sum(e.elements for e in inner if e.key.startswith(f"{entry.key}."))
+                own[position] = replace(entry, elements=entry.elements - gaps)
+        told = {(entry.key, entry.source) for entry in own}
+        dropped = [e for e in self.weights.dropped if (e.key, e.source) not in told]
+        entries = (*own, *inner, *dropped, *self.rest)
+        filled = sum(entry.elements for entry in entries if entry.action in FILLED)
+        return LoadReport(self.file, entries, filled, sum(entry.elements for entry in entries))
 
-    def judge(self, purpose: Purpose, *, strict: bool) -> None:
+    def judge(self, purpose: Purpose, *, strict: bool, min_coverage: float | None = None) -> None:
         """Raise unless this load may go ahead."""
-        what = "the model" if self._name == "model" else repr(self._name)
-        mismatched = [entry for entry in self.entries.values() if entry.action == "mismatched"]
-        matched = len(self.nesting.found) + sum(
-            entry.action in FILLED and entry.source is not None
-            for key, entry in self.entries.items()
-            if isinstance(self._target[key], torch.Tensor) or not self.nesting.total
-        )
-        hint = self._hint(purpose, matched)
-        if self._target and not (matched or self._upgraded or (mismatched and strict)):
-            keys = f"The file has {listing(self._weights.values, 3)}"
-            hint = hint or f"{keys}, where {what} has {listing(self._target, 3)}."
-            count = len(self._weights.values)
-            raise MismatchError(
-                f"none of the {count} tensors in {self._file} match {what}.\n{hint}"
-            )
-        problems = [f"{entry.key!r} is {entry.reason}" for entry in mismatched[:6]]
-        problems += [f"and {len(mismatched) - 6} more"] if mismatched[6:] else []
-        way_out = "To keep the model's own values for these, add the plugin 'drop_mismatched'."
-        if purpose != "init":
-            found = {kind: self.having(kind) for kind in ("missing", "unexpected")}
-            problems += [f"{kind}: {listing(keys)}" for kind, keys in found.items() if keys]
-            way_out = (
-                f"If the model was changed on purpose, add a plugin with when=[{purpose!r}] that "
-                "accounts for these keys, or pass strict=False. To start anew, use init_from."
-            )
-        if problems and strict:
-            lines = [f"{self._file} does not fit {what}:", *(f"  {p}" for p in problems)]
-            raise MismatchError("\n".join([*lines, hint or way_out]))
-        if hint:
-            warn(f"Only {matched} tensors in {self._file} match {what}. {hint}")
-
-    def _hint(self, purpose: Purpose, matched: int) -> str:
-        left_over = self.having("unexpected")
-        rules, count = aligning_rule(left_over, set(self.having("missing")))
-        if count <= matched:
-            return ""
-        plugin = {"type": "rename", "rules": rules} | (
-            {} if purpose == "init" else {"when": [purpose]}
-        )
-        how_many = f"All {count}" if count == len(self._weights.values) else f"{count} more"
-        return f"{how_many} would match with: {json.dumps(plugin, ensure_ascii=False)}"
+        verdict.Verdict(self, purpose, strict, min_coverage).enforce()
 
 
-def _misfit(source: Any, target: Any) -> str | None:
-    """Why ``target.copy_(source)`` would fail, or lose more than precision."""
-    if not isinstance(target, torch.Tensor) or torch.nn.parameter.is_lazy(target):
-        return None
-    if not is_tensor(source):
-        return f"a {type(source).__name__} in the file, but a tensor in the model"
-    shape, wanted = tuple(source.shape), tuple(target.shape)
-    if shape != wanted and (shape, wanted) != ((1,), ()):  # Before torch 0.4, scalars were 1-D.
-        return f"{shape} in the file, but {wanted} in the model"
-    if _kind(source) != _kind(target) and (_kind(source), _kind(target)) != ("dense", "complex"):
-        return f"{_kind(source)} in the file, but {_kind(target)} in the model"
-    return None
+def _size(value: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(value))
 
 
-def _kind(tensor: StoredTensor | torch.Tensor) -> str:
-    if isinstance(tensor, StoredTensor):
-        kind = "dense" if tensor.kind == "sharded" else tensor.kind
-    elif tensor.is_meta or tensor.is_quantized:
-        kind = "meta" if tensor.is_meta else "quantized"
-    else:
-        kind = "dense" if tensor.layout == torch.strided else str(tensor.layout).split(".")[1]
-    return "complex" if kind == "dense" and "complex" in str(tensor.dtype) else kind
-
-
-def _ties(target: Mapping[str, Any]) -> list[list[str]]:
-    """The groups of keys that name one and the same tensor."""
-    places = defaultdict(list)
-    for key, value in target.items():
-        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-            value = local(value)
-            if value.layout == torch.strided and value.numel() and not value.is_meta:
-                places[value.device, value.data_ptr(), value.shape, value.stride()].append(key)
-    return [keys for keys in places.values() if keys[1:]]
+def _endings(key: str) -> list[str]:
+    parts = key.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]

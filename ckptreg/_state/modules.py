@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -11,15 +11,20 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, MismatchError, listing, warn
+from ckptreg._errors import ConfigError, MismatchError, listing, logger, printable, warn
+from ckptreg._formats.stored import map_leaves
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED
 from ckptreg._policy.weights import Purpose
 from ckptreg._state.backup import Backup
+from ckptreg._state.casts import cast_problem, same
 from ckptreg._state.fit import Fit
+from ckptreg._state.objects import is_unused_lazy, is_wrapper_tensor
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
 from ckptreg._state.shards import local
+from ckptreg._state.verdict import Verdict, drop_plugin, matches
+from ckptreg._state.watch import Watch
 from ckptreg._state.wrappers import Unwrapped
 
 
@@ -33,7 +38,7 @@ class ModuleLoad:
 
     An ordinary module is checked completely beforehand, and changes only in ``commit``. One with
     loading code of its own may rename, convert or raise, so nothing is known until that has run:
-    it is loaded in ``attempt``, behind a copy of its state.
+    it is loaded in ``attempt``, behind a backup, and judged afterwards.
     """
 
     def __init__(
@@ -45,26 +50,29 @@ class ModuleLoad:
         purpose: Purpose,
         *,
         name: str = "model",
+        entry: str | None = None,
         strict: bool = True,
         min_coverage: float | None = None,
     ) -> None:
-        self._min_coverage = min_coverage
         if isinstance(module, AveragedModel) and "n_averaged" not in stored:
             module = module if purpose == "resume" else module.module  # A plain model's weights.
-        self._module, self._purpose, self._strict = Unwrapped(module), purpose, strict
+        self._module, self._purpose = Unwrapped(module), purpose
         self._name, self._file = name, reviver.name
         self._target = self._module.state_dict()
-        if empty := [key for key, value in self._target.items() if getattr(value, "is_meta", 0)]:
-            raise MismatchError(
-                f"{self._file} cannot be loaded into {listing(empty)}, on the meta device. Call "
-                "to_empty(device=...) on the module first."
-            )
-        known = {k: v for k, v in self._target.items() if not torch.nn.parameter.is_lazy(v)}
-        self.weights = Remapped(stored, reviver, known, plugins, purpose, name)
-        buffers = {k for k, v in self._module.tensors().items() if not isinstance(v, nn.Parameter)}
-        self.fit = Fit(self.weights, self._target, name, reviver.name, buffers)
-        self._has_code = any(map(_torch_private.has_loading_code, self._module.parts.values()))
-        self._lazy = len(known) < len(self._target)
+        self._refuse_meta_device(stored)
+        known = {k: v for k, v in self._target.items() if not is_unused_lazy(v)}
+        self.weights = Remapped(stored, reviver, known, plugins, purpose, name, entry)
+        self.fit = Fit(self.weights, self._target, name, reviver.name, self._module)
+        self._verdict = Verdict(self.fit, purpose, strict, min_coverage)
+        parts, tensors = self._module.parts, self._module.tensors()
+        self._coded = {
+            path for path, part in parts.items() if _torch_private.has_loading_code(part)
+        }
+        self._is_ordinary = not (
+            self._coded
+            or tensors.keys() != self._target.keys()
+            or any(is_wrapper_tensor(local(tensor)) for tensor in tensors.values())
+        )
         self._state: dict[str, Any] = {}
         for key in self.fit.having("missing"):
             owner, _, leaf = key.rpartition(".")
@@ -75,88 +83,95 @@ class ModuleLoad:
 
     @property
     def is_certain(self) -> bool:
-        """Whether the report is known without running the module's own code."""
-        # Filling a lazy module cannot be undone, so it is judged by its keys alone.
-        doubtful = self.fit.having("missing", "unexpected", "mismatched")
-        return self._lazy or not (self._has_code and doubtful)
+        """Whether the keys can be paired up without running the module's own code."""
+        return self._is_ordinary or not self.fit.having("missing", "unexpected", "mismatched")
 
-    def check(self, *, read: bool = True) -> None:
+    def check(self, *, dry_run: bool = False) -> None:
         """Judge what can be judged, and read and verify the tensors that will be needed."""
-        if self.is_certain:
-            self.fit.judge(self._purpose, strict=self._strict)
-        keys = self.fit.having(*FILLED)
+        fit, values = self.fit, self.weights.values
+        if self._is_ordinary:
+            self._verdict.enforce()
+        keys = [key for key in fit.having(*FILLED) if key in values]
         if repeating := [key for key in keys if _repeats_elements(self._target[key])]:
             raise MismatchError(
                 f"{self._file} cannot be loaded into {listing(repeating)}, made by expand(). "
                 "Register a clone of it, or register it with persistent=False."
             )
-        if not self.is_certain:
-            keys += self.fit.having("unexpected", "mismatched")
-        if read:
-            self._state = self.weights.load(
-                (k for k in keys if k in self.weights.values), self._target
-            )
-            self._check_ties()
+        if not self._is_ordinary:
+            firm = {key for key, problem in fit.misfits.items() if problem.firm}
+            keys = [key for key in values if key not in firm and not is_unused_lazy(values[key])]
+            keys += [key for key in self.weights.set_aside if self._may_resize(key)]
+        elif dry_run:  # Only a cast or a tie can make the verdict depend on a tensor's values.
+            tied = {key for group in fit.ties for key in group}
+            keys = [k for k in keys if k in tied or _dtype(values[k]) != _dtype(self._target[k])]
+        self._state = self.weights.load(keys, self._target)
+        self._check_ties()
+        if self._is_ordinary:
+            casts = {k: cast_problem(v, self._target[k]) for k, v in self._state.items()}
+            self._refuse_casts({key: problem for key, problem in casts.items() if problem})
         if self._purpose == "resume":
-            self._check_precision()
+            self._warn_of_rounding()
 
     def attempt(self, undo: ExitStack) -> None:
-        if not self._has_code:
+        if self._is_ordinary:
             return
-        certain = self.is_certain
         backup = Backup(self._module)
         undo.callback(backup.restore)
         try:
-            result, unwritten = self._load_what_it_takes(backup)
+            watch = self._load_what_it_takes(backup)
         except Exception as error:
-            if self.fit.having("mismatched"):
-                self.fit.judge(self._purpose, strict=self._strict)
+            if self.fit.having("mismatched") or not matches(self.fit):
+                self._verdict.enforce()  # This is the likely cause, and has the better message.
             cause = str(error).expandtabs(2)
             raise MismatchError(f"{self._name!r} refused {self._file}: {cause}") from error
-        if isinstance(result, tuple | list) and len(result) == 2:
-            missing, unexpected = ({*map(self._module.bare_key, keys)} for keys in result)
-            self.fit.revise(missing | unwritten, unexpected)
-        if not certain or self.fit.having("missing", "unexpected"):
-            self.fit.judge(self._purpose, strict=self._strict)
+        trust_result = not _torch_private.overrides_loading(self._module.module)
+        self.fit.revise(watch, trust_result=trust_result)
+        self._refuse_casts(watch.bad_casts | self.fit.nesting.bad_casts)
+        self._refuse_save_only_keys(watch)
+        self._verdict.enforce()
 
     def commit(self) -> None:
-        if not self._has_code:
-            self._load()
+        if self._is_ordinary:
+            self._load(self._state)
+        if self.fit.having("missing", "mismatched", "kept") and (line := self._verdict.shortfall()):
+            logger.warning("%s", printable(line))
 
-    def _load_what_it_takes(self, backup: Backup) -> tuple[Any, set[str]]:
-        """The module's code may resize what does not fit. Failing that, non-strict goes without."""
-        mismatched = self.fit.having("mismatched")
+    def _may_resize(self, key: str) -> bool:
+        """Whether a tensor that a plugin dropped for its shape gets a chance with the module."""
+        quantized = getattr(self._target.get(key), "is_quantized", False)
+        return not quantized and not self._coded.isdisjoint(_prefixes(key))
+
+    def _load_what_it_takes(self, backup: Backup) -> Watch:
+        """Offer the module's code the values that do not fit too, since it may resize them."""
+        doubtful = self._state.keys() & {*self.fit.misfits, *self.weights.set_aside}
+        required = self._verdict.strict and doubtful.intersection(self.fit.having("mismatched"))
         try:
-            return self._load_watching()
-        except RuntimeError:
-            if self._strict or not mismatched:
+            return self._load_watching(backup, without=(), may_repeat=bool(doubtful))
+        except Exception:
+            if required or not doubtful:
                 raise
+        # Code that copies by hand raises on such a value. The caller allows going without them.
         backup.restore()
-        self._state = {key: value for key, value in self._state.items() if key not in mismatched}
-        return self._load_watching()
+        return self._load_watching(backup, without=doubtful, may_repeat=False)
 
-    def _load_watching(self) -> tuple[Any, set[str]]:
-        """The load's result, and the keys that are still missing whatever that says.
+    def _load_watching(
+        self, backup: Backup, *, without: Collection[str], may_repeat: bool
+    ) -> Watch:
+        state = {key: value for key, value in self._state.items() if key not in without}
+        for key, value in state.items():
+            # Loading code may change or keep what it is given. It gets a copy of any value that
+            # is the caller's, or that may be needed again.
+            shared = may_repeat or value is self.weights.values.get(key)
+            if shared and not self._coded.isdisjoint(_prefixes(key)):
+                state[key] = map_leaves(value, _cloned)
+        # Quantized layers raise if a key is absent, so they get their own values back.
+        left_out = {*self.fit.misfits, *self.weights.kept} - self._module.tensors().keys()
+        own = {k: v for k, v in self._target.items() if k in left_out and "_extra_state" not in k}
+        watch = Watch(self._module, state, backup.state)
+        watch.run(lambda: self._load(own | state))
+        return watch
 
-        Under an overridden ``load_state_dict`` the result may omit a key, or call it by a child's
-        name for it. There, a key which the file lacks was filled only if its tensor was written or
-        replaced.
-        """
-        parts, writes = self._module.parts, _torch_private.writes
-        own = {path for path, part in parts.items() if _torch_private.overrides_loading(part)}
-        before = {
-            key: (writes(self._target[key]), self._module.attribute(key))
-            for key in self.fit.having("missing", "mismatched")
-            if key in self._target and key not in self._state and own.intersection(_prefixes(key))
-        }
-        result = self._load()
-        return result, {
-            key
-            for key, (count, tensor) in before.items()
-            if writes(self._target[key]) == count and self._module.attribute(key) is tensor
-        }
-
-    def _load(self) -> Any:
+    def _load(self, state: Mapping[str, Any]) -> Any:
         # A module of which the file has nothing must not take that for an old version of itself.
         present = {path for key in self._state for path in _prefixes(key)}
         current = _torch_private.versions(self._target)
@@ -170,48 +185,85 @@ class ModuleLoad:
         # A buffer that was made in inference mode can be written only in it.
         made_there = any(v.is_inference() for v in self._target.values() if type(v) is torch.Tensor)
         with torch.inference_mode() if made_there else nullcontext():
-            return self._module.load(self._state, versions, lenient=not self._judges_itself())
+            return self._module.load(state, versions)
 
-    def _judges_itself(self) -> bool:
-        """Whether all must fit and seems to, but for nested keys that only the module can check."""
-        if not self._strict or self._purpose == "init" or not self.fit.nesting.total:
-            return False
-        return not (self.weights.kept or self.fit.having("missing", "unexpected", "mismatched"))
+    def _refuse_meta_device(self, stored: Mapping[str, Any]) -> None:
+        empty = [key for key, value in self._target.items() if getattr(value, "is_meta", False)]
+        if not empty:
+            return
+        module = self._module.module
+        members = [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+        way_out = "Build the module on a real device."
+        # to_empty() unties weights, and wipes every tensor, also those that no load will fill.
+        if unfilled := [
+            name for name, _ in members if name not in stored or name not in self._target
+        ]:
+            way_out += f" Allocating it empty would leave {listing(unfilled)} uninitialized."
+        elif len({id(tensor) for _, tensor in members}) == len(members):
+            way_out += " Or call to_empty(device=...) on it, before you build its optimizer."
+        raise MismatchError(
+            f"{self._file} cannot be loaded into {listing(empty)}, on the meta device. {way_out}"
+        )
+
+    def _refuse_casts(self, problems: Mapping[str, str]) -> None:
+        if problems:
+            lines = [f"{key!r} {problem}" for key, problem in problems.items()]
+            lines[6:] = [f"and {len(lines) - 6} more"] if lines[6:] else []
+            way_out = "Build the model with the file's dtypes"
+            if problems.keys() <= self.weights.values.keys():
+                way_out += f", or keep its own values with: {drop_plugin(problems, self._purpose)}"
+            heading = f"Loading {self._file} would change its values:"
+            raise MismatchError("\n  ".join([heading, *lines]) + f"\n{way_out}")
+
+    def _refuse_save_only_keys(self, watch: Watch) -> None:
+        """Such keys belong with others that were loaded, so going on would mix old and new."""
+        refused = watch.unexpected or ()
+        if keys := [k for k in self.fit.having("missing") if k in refused and k in self._state]:
+            raise MismatchError(
+                f"{self._name!r} saves {listing(keys)}, but has no code to load them, and its "
+                f"values differ from those in {self._file}. For a quantized model, build it from "
+                "the same weights as the stored one, or load unquantized weights and then quantize."
+            )
 
     def _check_ties(self) -> None:
         for keys in self.fit.ties:
-            given = {key: local(self._state[key]) for key in keys if key in self._state}
-            first, *others = [*given.values()] or [None]
-            if not all(_same(first, other) for other in others):
-                problem = (
-                    f"{listing(given)} are one tensor in the model, but differ in {self._file}."
+            given = [k for k in keys if k in self._state and self.fit.entries[k].action in FILLED]
+            if not all(same(self._state[given[0]], self._state[key]) for key in given[1:]):
+                raise MismatchError(
+                    f"{listing(given)} are one tensor in the model, but differ in {self._file}. "
+                    f"Untie them, or use {given[0]!r} alone with: "
+                    f"{drop_plugin(given[1:], self._purpose)}"
                 )
-                if self._strict and self._purpose != "init":
-                    raise MismatchError(f"{problem} Drop all but one of them with a plugin.")
-                warn(f"{problem} The last is used.")
 
-    def _check_precision(self) -> None:
-        narrowed = [
-            key
+    def _warn_of_rounding(self) -> None:
+        floats = [
+            (key, value.dtype, self._target[key].dtype)
             for key, value in self._state.items()
             if isinstance(value, torch.Tensor) and isinstance(self._target.get(key), torch.Tensor)
-            if value.dtype != self._target[key].dtype
-            and value.element_size() >= self._target[key].element_size()
+            if value.dtype.is_floating_point and self._target[key].dtype.is_floating_point
         ]
-        if narrowed:
-            warn(f"{listing(narrowed)} in {self._file} lose precision in the model's dtype.")
+        if rounded := [k for k, old, new in floats if torch.finfo(new).eps > torch.finfo(old).eps]:
+            warn(
+                f"{listing(rounded)} in {self._file} lose precision in the model's dtype, so this "
+                "resume is not exact."
+            )
+
+
+def _dtype(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def _cloned(value: Any) -> Any:
+    return value.detach().clone() if type(value) in (torch.Tensor, nn.Parameter) else value
 
 
 def _repeats_elements(value: Any) -> bool:
     if type(value) is not torch.Tensor or value.layout != torch.strided or not value.numel():
         return False
     return any(n > 1 and step == 0 for n, step in zip(value.shape, value.stride(), strict=True))
-
-
-def _same(a: Any, b: Any) -> bool:
-    if a.data_ptr() == b.data_ptr():
-        return True
-    return bool(a.shape == b.shape and ((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def _prefixes(key: str) -> list[str]:

@@ -2,44 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ckptreg import _torch_private
-from ckptreg._policy.report import Action
+from ckptreg._state.casts import cast_problem, same
+from ckptreg._state.watch import Watch
 
 
 class Nesting:
-    """What lies below the top level of a state dict.
+    """The tensors below the top level of a state dict, under dotted keys.
 
-    ``gaps`` are the keys that only one side has. ``total`` counts the elements of the module's
-    nested tensors, and ``found`` has the size of each that the file has too.
+    ``filled`` and ``missing`` divide the module's, and ``unexpected`` has the file's that went
+    nowhere. A whole branch that only one side has is one key there, with all of its tensors.
     """
 
-    def __init__(self, stored: Mapping[str, Any], target: Mapping[str, Any]) -> None:
-        self.gaps: list[tuple[str, Action]] = []
-        self.found: list[int] = []
-        self.total = 0
+    def __init__(
+        self, stored: Mapping[str, Any], target: Mapping[str, Any], watch: Watch | None
+    ) -> None:
+        self.filled: list[torch.Tensor] = []
+        self.missing: dict[str, list[torch.Tensor]] = {}
+        self.unexpected: dict[str, list[torch.Tensor]] = {}
+        self.bad_casts: dict[str, str] = {}
+        self._watch = watch
         for key, ours in target.items():
-            if not isinstance(ours, torch.Tensor):
-                self._walk(stored.get(key), ours, key)
+            if is_nest(key, ours) and key in stored:
+                self._walk(stored[key], ours, watch.before.get(key) if watch else ours, key)
 
-    def _walk(self, stored: Any, target: Any, path: str) -> None:
-        if path.endswith("_extra_state") or torch.nn.parameter.is_lazy(target):
+    def _walk(self, stored: Any, now: Any, before: Any, path: str) -> None:
+        if path.endswith("_extra_state") or torch.nn.parameter.is_lazy(now):
             return
-        if isinstance(target, torch.Tensor):
-            self.total += target.numel()
-            self.found += [target.numel()] if isinstance(stored, torch.Tensor) else []
+        if isinstance(now, torch.Tensor):
+            if problem := cast_problem(stored, now):
+                self.bad_casts[path] = problem
+            # Without a load to look at, a tensor that the file has is taken to fit.
+            taken = same(now, stored) if self._watch else isinstance(stored, torch.Tensor)
+            if taken or not same(now, before):
+                self.filled.append(now)
+            else:
+                self.missing[path] = [now]
             return
-        theirs, ours = _members(stored), _members(target)
-        # Only a module's state dict has versions. The keys of what holds none may come and go.
-        if stored is not None and any(map(_torch_private.versions, [target, *ours.values()])):
-            self.gaps += [(f"{path}.{key}", "missing") for key in ours if key not in theirs]
-            self.gaps += [(f"{path}.{key}", "unexpected") for key in theirs if key not in ours]
+        theirs, ours, old = _members(stored), _members(now), _members(before)
         for key, value in ours.items():
-            self._walk(theirs.get(key), value, f"{path}.{key}")
+            tensors = list(tensors_in(value))
+            if key not in theirs and tensors and same(value, old.get(key)):
+                self.missing[f"{path}.{key}"] = tensors
+            else:
+                self._walk(theirs.get(key), value, old.get(key), f"{path}.{key}")
+        for key in (key for key in theirs if key not in ours):
+            tensors = list(tensors_in(theirs[key]))
+            if tensors and not (self._watch and all(map(self._watch.was_used, tensors))):
+                self.unexpected[f"{path}.{key}"] = tensors
+
+
+def is_nest(key: str, value: Any) -> bool:
+    """Whether a state dict's entry is a container of tensors, rather than one value."""
+    if isinstance(value, torch.Tensor) or key.endswith("_extra_state"):
+        return False
+    return next(tensors_in(value), None) is not None
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+        yield value
+    for key, member in _members(value).items():
+        if not str(key).endswith("_extra_state"):
+            yield from tensors_in(member)
 
 
 def _members(value: Any) -> Mapping[Any, Any]:

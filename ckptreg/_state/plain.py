@@ -7,11 +7,12 @@ import dataclasses
 import enum
 import functools
 import inspect
+import logging
 import os
 import sys
 import types
 import weakref
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -20,19 +21,29 @@ import torch
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError
 from ckptreg._formats.encoding import EmptyBytes
+from ckptreg._formats.stored import Inert
+from ckptreg._state.objects import class_name, is_wrapper_tensor, take_apart
 from ckptreg._state.shards import is_sharded
 
 Path = tuple[Any, ...]
 
 _SAME = frozenset([str, float, bool, type(None), complex, torch.dtype, torch.device, torch.Size])
+_CONTAINERS = (Mapping, tuple, list, set, frozenset, bytearray, types.SimpleNamespace)
 _MAX_DEPTH = 100
 _MAX_BITS = 2000  # `weights_only` reads integers of up to 255 bytes.
 _LEFT_OUT = object()
 
+# In a note's path, this comes before a mapping's key or a set's member that was itself converted.
+KEY = "<key>"
+FACTORIES = {
+    kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, deque, Counter)
+}
 
-def is_function(value: Any) -> bool:
-    kinds = (functools.partial, staticmethod, weakref.WeakMethod, type)
-    return inspect.isroutine(value) or isinstance(value, kinds)
+
+def is_code(value: Any) -> bool:
+    """Whether this is a part of the program, which a resume keeps, and not of its state."""
+    kinds = (functools.partial, staticmethod, weakref.WeakMethod, type, logging.Logger)
+    return inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, kinds)
 
 
 def describe(path: Path) -> str:
@@ -43,11 +54,13 @@ class Flattener:
     """Copies containers and converts what is in them. Tensors are shared, not copied.
 
     Values under the ``state`` names have to go back into live objects, so each conversion there
-    is listed in ``notes``, and one that could not be undone is refused.
+    is listed in ``notes``, and one that could not be undone is refused. If ``state`` maps the
+    names to their objects, references from one object's state to another object are left out.
     """
 
     def __init__(self, state: Collection[str] = ()) -> None:
         self._state = state
+        self._saved = {*map(id, state.values())} if isinstance(state, Mapping) else set()
         self.notes: list[tuple[Path, str, Any]] = []
         self.sharded = False
 
@@ -64,13 +77,18 @@ class Flattener:
             return value
         if len(path) > _MAX_DEPTH:
             raise _unstorable(path[:4], "it contains itself, or is nested too deep")
-        if kind is dict or kind is OrderedDict:
+        if kind is dict or kind is OrderedDict or kind is Inert:
             return self._mapping(value, path)
+        if id(value) in self._saved and path[1:] and path[0] in self._state:
+            return self._leave_out(path)
         if kind.__module__.startswith("omegaconf."):  # Unresolved, as it was written.
-            self._note(path, "class", kind.__name__)
+            self._note(path, "class", class_name(kind))
             return self.plain(sys.modules["omegaconf"].OmegaConf.to_container(value), path)
-        if kind not in (list, tuple, deque, Counter) and isinstance(value, Mapping | tuple):
-            self._note(path, "class", kind.__name__)
+        if kind is defaultdict:
+            known = (name for name, made in FACTORIES.items() if made is value.default_factory)
+            self._note(path, "defaultdict", next(known, value.default_factory and "other"))
+        elif kind not in (list, tuple, set, Counter) and isinstance(value, _CONTAINERS):
+            self._note(path, "class", class_name(kind))
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if isinstance(value, list | tuple | deque):
@@ -85,6 +103,7 @@ class Flattener:
 
     def _mapping(self, value: Mapping[Any, Any], path: Path) -> dict[Any, Any]:
         result: dict[Any, Any] = Counter() if isinstance(value, Counter) else {}
+        result = Inert() if isinstance(value, Inert) else result
         if isinstance(value, OrderedDict):
             versions = _torch_private.versions(value)
             versions = self._mapping(versions, (*path, "_metadata")) if versions else {}
@@ -101,18 +120,22 @@ class Flattener:
         result = Flattener().plain(key, path or ("payload",))
         if not isinstance(result, str | int | float | bytes | None):
             raise _unstorable(path or ("payload",), f"one of its keys is a {type(key).__name__}")
+        if path and isinstance(key, enum.Enum):
+            self._note((*path, KEY, result), "class", class_name(type(key)))
+        elif path and isinstance(key, os.PathLike):
+            self._note((*path, KEY, result), "path")
         return result
 
-    def _tensor(self, tensor: torch.Tensor, path: Path) -> torch.Tensor:
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> Any:
         if type(tensor) is not torch.Tensor or tensor.requires_grad:
             if torch.nn.parameter.is_lazy(tensor):
-                raise _unstorable(path, "it is not initialized; run a forward pass first")
+                return self._object(tensor, path)
             tensor = tensor.detach()
             if is_sharded(tensor):
                 self.sharded = True
                 return tensor
-            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                raise _unstorable(path, f"a {type(tensor).__name__} is no ordinary tensor")
+            if is_wrapper_tensor(tensor):
+                return self._object(tensor, path)
             tensor = tensor.as_subclass(torch.Tensor)
         if tensor.is_meta or tensor.is_nested:
             raise _unstorable(path, "it is a meta or a nested tensor")
@@ -125,7 +148,7 @@ class Flattener:
         if numpy and isinstance(value, numpy.ndarray | numpy.generic):
             return self._numpy(value, path)
         if isinstance(value, enum.Enum):
-            self._note(path, "class", type(value).__name__)
+            self._note(path, "class", class_name(type(value)))
             return self.plain(value.value, path)
         if isinstance(value, bytes | bytearray):
             return bytes(value) or EmptyBytes()
@@ -136,18 +159,42 @@ class Flattener:
             self._note(path, "path")
             return os.fsdecode(value)
         if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-            self._note(path, "namespace")
+            if isinstance(value, argparse.Namespace):
+                self._note(path, "namespace")
             return self._mapping(vars(value), path)
-        if in_state and is_function(value):
-            self._note(path, "function")
-            return _LEFT_OUT
+        # As torch does for its own schedulers, the optimizer that an object drives is left out.
+        driven = isinstance(value, torch.optim.Optimizer) and path[-1] == "optimizer"
+        if in_state and (is_code(value) or driven):
+            return self._leave_out(path)
         if not in_state and not isinstance(value, type):  # A config, which only people read.
             if dataclasses.is_dataclass(value):
                 fields = dataclasses.fields(value)
                 return self._mapping({f.name: getattr(value, f.name) for f in fields}, path)
             if callable(getattr(value, "to_dict", None)):
                 return self.plain(value.to_dict(), path)
-        raise _unstorable(path, f"it is a {type(value).__module__}.{type(value).__qualname__}")
+        return self._object(value, path)
+
+    def _object(self, value: Any, path: Path) -> dict[str, Any]:
+        why = f"it is a {class_name(type(value))}"
+        if path[0] not in self._state:  # No live object will be there to say what it was.
+            raise _unstorable(path, why)
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            raise ConfigError(
+                f"{describe(path)} cannot be stored in a checkpoint: {why}. Give it a name of its "
+                "own in the Checkpointer's state. Nothing was written."
+            )
+        try:
+            parts = take_apart(value)
+        except Exception as error:
+            raise _unstorable(path, f"{why}, which cannot be pickled ({error})") from error
+        if parts is None:
+            raise _unstorable(path, why)
+        self._note(path, "object")
+        return self._mapping(parts, path)
+
+    def _leave_out(self, path: Path) -> Any:
+        self._note(path, "function")
+        return _LEFT_OUT
 
     def _numpy(self, value: Any, path: Path) -> Any:
         kind, array = value.dtype.kind, isinstance(value, sys.modules["numpy"].ndarray)

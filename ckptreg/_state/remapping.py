@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckptreg import _torch_private
@@ -16,7 +18,8 @@ from ckptreg._policy.keys import moved_versions, unwrapped
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import KeyReport
 from ckptreg._policy.weights import Deferred, Purpose, Weights
-from ckptreg._state.revive import Reviver, is_tensor
+from ckptreg._state.objects import is_unused_lazy
+from ckptreg._state.revive import ABSENT, Reviver, Unrevivable, is_tensor
 from ckptreg._state.shards import is_sharded, sharded_like
 
 
@@ -34,6 +37,10 @@ class Remapped:
     ``values`` holds tensors that are still stored, unless a plugin replaced them. ``origins``,
     ``kept`` and ``dropped`` are the plugins' log. ``written`` has the file's spelling of each key
     that the plugins were given. ``count`` has an averaged model's, which they are not given.
+    ``set_aside`` has what was dropped for its shape, which the module's own code may still take.
+    ``unusable`` says why a value could not be made into the object that it was.
+
+    ``name`` is the module's name in the state, and ``entry`` its name in the file, if that differs.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class Remapped:
         plugins: Plugins,
         purpose: Purpose,
         name: str = "model",
+        entry: str | None = None,
     ) -> None:
         self._reader = reviver.reader
         with reading(reviver.name):  # Much of what follows lists all the modules above each key.
@@ -66,16 +74,19 @@ class Remapped:
             {
                 bare[key]: _InFile(value, self._reader)
                 if isinstance(value, StoredTensor)
-                else reviver.revive(value, target.get(bare[key]), (name, key))
+                else self._reader.load(value)
                 for key, value in stored.items()
             },
             name,
         )
         plugins.remap(weights, target, purpose)
-        self.values = {
-            key: value.stored if isinstance(value, _InFile) else value
-            for key, value in weights._values.items()
+        self.values = {key: _unread(value) for key, value in weights._values.items()}
+        self.set_aside = {
+            key: (origin, _unread(value))
+            for key, (origin, value) in weights._set_aside.items()
+            if key not in self.values
         }
+        self.drops_mismatched = weights._drops_mismatched
         self.origins: dict[str, KeyReport] = weights._origins
         self.kept: dict[str, KeyReport] = weights._kept
         self.dropped: list[KeyReport] = weights._dropped + [
@@ -83,12 +94,31 @@ class Remapped:
             for key in self.count
         ]
         self.written = {new: old for old, new in bare.items()}
-        moves = {k: self.written[o.source] for k, o in self.origins.items() if o.source is not None}
+        origins = self.origins | {key: origin for key, (origin, _) in self.set_aside.items()}
+        moves = {k: self.written[o.source] for k, o in origins.items() if o.source is not None}
         self.versions = moved_versions(_torch_private.versions(stored), moves)
+        self.unusable: dict[str, str] = {}
+        for key, value in self.values.items():
+            if not _is_ready(key, value, target.get(key)):
+                path = (entry or name, moves.get(key, key))
+                try:
+                    self.values[key] = reviver.revive(value, target.get(key, ABSENT), path)
+                except Unrevivable as error:  # It matters only if the module needs this key.
+                    self.unusable[key] = error.reason
+
+    def renamed(self, names: Mapping[str, str]) -> Remapped:
+        """A copy with other keys, on which to try a rename before it is suggested."""
+        result = copy.copy(self)
+        result.values = {names.get(key, key): value for key, value in self.values.items()}
+        result.origins = {
+            names.get(key, key): replace(origin, key=names.get(key, key))
+            for key, origin in self.origins.items()
+        }
+        return result
 
     def load(self, keys: Iterable[str], target: Mapping[str, Any]) -> dict[str, Any]:
         """Read and verify these entries. Of a sharded target's, only this rank's block is kept."""
-        wanted = {key: self.values[key] for key in keys}
+        wanted = {k: self.values[k] if k in self.values else self.set_aside[k][1] for k in keys}
         sharded = {
             key: sharded_like(target[key], value, self._reader)
             for key, value in wanted.items()
@@ -99,3 +129,14 @@ class Remapped:
             k: v for k, v in wanted.items() if isinstance(v, StoredTensor) and k not in sharded
         }
         return {**wanted, **self._reader.load(stored), **sharded}
+
+
+def _unread(value: Any) -> Any:
+    return value.stored if isinstance(value, _InFile) else value
+
+
+def _is_ready(key: str, value: Any, live: Any) -> bool:
+    """Whether a value needs no reviving. torch copies a tensor to the module's device itself."""
+    if is_tensor(value):
+        return live is None or (is_tensor(live) and not key.endswith("_extra_state"))
+    return is_unused_lazy(value)

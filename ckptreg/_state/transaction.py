@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,12 +15,16 @@ from ckptreg._errors import MismatchError
 from ckptreg._policy.report import LoadReport
 from ckptreg._state.modules import ModuleLoad
 
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
 
 class Transaction:
     """Whatever can fail goes first and can be undone; the copying that cannot fail goes last."""
 
     def __init__(self) -> None:
         self.modules: dict[str, ModuleLoad] = {}
+        self.accept: Callable[[LoadReport], None] | None = None  # May refuse the final report.
         self._steps: list[Callable[[ExitStack], object]] = []
 
     def add(
@@ -42,16 +48,29 @@ class Transaction:
         """Plan a look at what the loads so far have done."""
         self._steps.append(lambda _: check())
 
-    def apply(self, on_all_ranks: Callable[[Callable[[], None]], object]) -> None:
+    def apply(
+        self,
+        on_all_ranks: Callable[[Callable[[], None]], object] = lambda attempt: attempt(),
+        *,
+        dry_run: bool = False,
+    ) -> None:
         """Do it all, or nothing. ``on_all_ranks`` calls a function, and raises if any rank did."""
-        with ExitStack() as undo:
+        undo = ExitStack()
+        try:
             on_all_ranks(lambda: self.attempt(undo))
-            undo.pop_all()
-        self.commit()
+            if not dry_run:
+                with _signals_deferred():
+                    self.commit()
+                    undo.pop_all()
+        finally:
+            with _signals_deferred():
+                undo.close()
 
     def attempt(self, undo: ExitStack) -> None:
         for step in [*self._steps, *(load.attempt for load in self.modules.values())]:
             step(undo)
+        if self.accept:
+            self.accept(self.report())
 
     def commit(self) -> None:
         for load in self.modules.values():
@@ -59,6 +78,26 @@ class Transaction:
 
     def report(self) -> LoadReport:
         return sum((load.fit.report() for load in self.modules.values()), LoadReport())
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C and other signals, whose handlers may raise, until the block has ended."""
+    if threading.current_thread() is not threading.main_thread():  # Only that one runs handlers.
+        yield
+        return
+    arrived: list[int] = []
+    try:
+        with ExitStack() as handlers:
+            for number in _SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    handlers.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, _: arrived.append(number))
+            yield
+    finally:
+        with ExitStack() as pending:  # Each is delivered, even if an earlier one's handler raises.
+            for received in reversed(dict.fromkeys(arrived)):
+                pending.callback(signal.raise_signal, received)
 
 
 def detached(state: Any) -> Any:

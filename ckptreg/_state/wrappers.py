@@ -45,25 +45,15 @@ class Unwrapped:
             state = {self.bare_key(key): value for key, value in state.items()}
         return _torch_private.with_versions(state, versions)
 
-    def load(
-        self, state: Mapping[str, Any], versions: Mapping[str, Any], *, lenient: bool = True
-    ) -> Any:
-        """Call ``load_state_dict`` with a state dict of bare keys.
-
-        If ``lenient``, it gets ``strict=False`` where it takes that. Otherwise its default holds.
-        """
+    def load(self, state: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
+        """Call ``load_state_dict`` with bare keys, and with ``strict=False`` if it takes that."""
         if not self._plain:
             state = {_translated(key, self._own): value for key, value in state.items()}
             versions = {self._own.get(path, path): version for path, version in versions.items()}
         arguments = inspect.signature(self.module.load_state_dict).parameters.values()
-        lenient &= any(a.name == "strict" or a.kind is a.VAR_KEYWORD for a in arguments)
+        lenient = any(a.name == "strict" or a.kind is a.VAR_KEYWORD for a in arguments)
         options = {"strict": False} if lenient else {}
         return self.module.load_state_dict(_torch_private.with_versions(state, versions), **options)
-
-    def attribute(self, key: str) -> Any:
-        """The parameter or buffer itself, where a state dict has only a view of it."""
-        owner, _, leaf = key.rpartition(".")
-        return getattr(self.parts.get(owner), leaf, None)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The parameters and persistent buffers themselves, whatever the state dict shows."""

@@ -1,6 +1,8 @@
 """Weights go where they belong, or nowhere."""
 
 import collections
+import json
+import re
 
 import pytest
 import torch
@@ -32,11 +34,92 @@ def test_a_load_of_nothing_raises_and_names_the_rule_that_would_fix_it(strict):
     refused(network(), model.state_dict(), r'\^backbone\\\\.": ""')
 
 
-def test_a_load_of_next_to_nothing_warns_with_that_rule():
-    model = holding(backbone=network(), head=nn.Linear(1, 1))
-    source = {**network().state_dict(), "head.bias": torch.ones(1)}
-    with pytest.warns(ckptreg.CheckpointWarning, match="Only 1 .* 9 more would match"):
-        ckptreg.load_weights(model, source)
+def advice(message):
+    """The plugins that a message offers."""
+    found = json.loads(re.search(r'\[?\{"type".*[\]}]', message)[0])
+    return found if isinstance(found, list) else [found]
+
+
+def attention(name, width=8):
+    return holding(norm=nn.LayerNorm(width), **{name: nn.Linear(width, width)})
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_warm_start_that_leaves_much_random_beside_unused_tensors_raises(strict, tmp_path):
+    model, source = attention("q_proj"), attention("query").state_dict()
+    message = refused(model, source, "81.8% of the model random", strict=strict)
+    assert ckptreg.load_weights(model, source, plugins=advice(message)).coverage == 1
+    torch.save(source, tmp_path / "x.pth")
+    ckpt = ckptreg.Checkpointer(tmp_path / "run", {"model": model})
+    with pytest.raises(ckptreg.MismatchError, match="random"):
+        ckpt.resume(init_from=tmp_path / "x.pth", strict=strict)
+    with pytest.raises(ckptreg.MismatchError, match="Less than 50%"):
+        ckpt.resume(init_from=tmp_path / "x.pth", min_coverage=0.5)
+    assert ckpt.resume(init_from=tmp_path / "x.pth", min_coverage=0.1).report.filled == 16
+
+
+@pytest.mark.parametrize(("size", "goes_ahead"), [(4, True), (5, False)])
+def test_the_bar_is_a_quarter_of_the_model(size, goes_ahead):
+    model = nn.ParameterDict({"a": torch.zeros(12), "b": torch.zeros(size), "c": torch.zeros(0)})
+    source = {"a": torch.ones(12), "old": torch.ones(size), "older": torch.ones(size)}
+    if goes_ahead:
+        assert ckptreg.load_weights(model, source).missing_parameters == ["b", "c"]
+    else:
+        refused(model, source, "29.4% of the model random")
+
+
+def test_a_warm_start_must_fill_a_parameter():
+    source = {key: value for key, value in network().state_dict().items() if "running" in key}
+    refused(network(), source, "none of the parameters")
+    assert ckptreg.load_weights(network(), source, min_coverage=0).filled == 8
+
+
+def test_any_other_partial_warm_start_logs_one_line(caplog):
+    model, source = attention("q_proj"), attention("query").state_dict()
+    for other, plugins in [
+        (source, [{"type": "drop", "patterns": ["query"]}]),
+        (attention("query", 8).state_dict() | {"query.weight": torch.ones(3)}, []),
+        (source | nn.ModuleDict({"q_proj": nn.Linear(8, 3)}).state_dict(), ["drop_mismatched"]),
+    ]:
+        caplog.clear()
+        ckptreg.load_weights(model, other, plugins=plugins)
+        (line,) = [r.message for r in caplog.records if r.levelname == "WARNING"]
+        assert "random values: 'q_proj.weight', 'q_proj.bias'" in line
+        assert "\n" not in line
+    caplog.clear()
+    ckptreg.load_weights(model, model.state_dict() | {"spare": torch.ones(1)})
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize("purpose", ["init", "eval"])
+@pytest.mark.parametrize("prefix", ["backbone", "token", "secret_key"])
+def test_a_suggested_rename_spares_the_keys_that_match(purpose, prefix):
+    model = holding(net=network(), head=nn.Linear(1, 1), neck=nn.Linear(3, 3))
+    source = holding(**{prefix: network()}, head=nn.Linear(1, 1), fpn=nn.Linear(3, 3)).state_dict()
+    bare = {key.removeprefix(f"{prefix}."): value for key, value in source.items()}
+    for weights in (source, bare):
+        plugins = advice(refused(model, weights, "11 more would match", purpose=purpose))
+        assert ckptreg.load_weights(model, weights, purpose=purpose, plugins=plugins).coverage == 1
+
+
+def test_a_rename_that_uncovers_another_head_comes_with_the_plugin_for_that():
+    model, source = holding(backbone=network(2)), network(5).state_dict()
+    plugins = advice(refused(model, source, "these plugins"))
+    assert ckptreg.load_weights(model, source, plugins=plugins)["backbone.2.bias"].action == "kept"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"stem.weight": torch.ones(9), "stem.bias": torch.ones(9)},
+        {"adapter.weight": torch.ones(5, 4)},
+        {"stem.weight": torch.ones(4), "stem.bias": torch.ones(4)},
+    ],
+    ids=["other shapes", "one tensor", "two places"],
+)
+def test_no_rename_is_suggested_that_would_fail_or_is_a_guess(source):
+    model = holding(words=nn.Embedding(5, 4), first=nn.LayerNorm(4), second=nn.LayerNorm(4))
+    assert "rename" not in refused(model, source, "none of the")
 
 
 def test_a_warm_start_reports_what_eval_refuses():
@@ -76,12 +159,25 @@ def test_another_shape_raises_until_a_plugin_or_the_caller_accounts_for_it():
     ],
 )
 def test_a_value_that_copying_would_mangle_or_choke_on_is_refused_beforehand(bad):
-    refused(network(), {**network().state_dict(), "2.bias": bad}, "'2.bias' is ")
+    source = {**network().state_dict(), "2.bias": bad}
+    plugins = advice(refused(network(), source, "'2.bias' is "))
+    assert ckptreg.load_weights(network(), source, plugins=plugins)["2.bias"].action == "kept"
 
 
 def test_a_model_on_the_meta_device_is_refused():
     with pytest.raises(ckptreg.MismatchError, match="to_empty"):
         ckptreg.load_weights(network().to("meta"), network().state_dict())
+    unsaved, shared = network().to("meta"), tied().to("meta")
+    unsaved.register_buffer("table", torch.ones(2), persistent=False)
+    shared.b.weight = shared.a.weight
+    for model, source in [
+        (unsaved, network().state_dict()),
+        (shared, tied().state_dict()),
+        (network().to("meta"), {"0.bias": torch.ones(4)}),
+    ]:
+        with pytest.raises(ckptreg.MismatchError, match="on a real device") as caught:
+            ckptreg.load_weights(model, source)
+        assert "to_empty" not in str(caught.value)
 
 
 @pytest.mark.filterwarnings("ignore:Lazy")
@@ -110,7 +206,9 @@ def test_a_tensor_is_filled_if_any_of_its_names_is():
     report = ckptreg.load_weights(model, {"b.weight": torch.ones(2, 2)}, purpose="eval")
     assert (report.coverage, report["a.weight"].action, model.a.weight.sum()) == (1, "tied", 4)
     untied = {"a.weight": torch.ones(2, 2), "b.weight": torch.zeros(2, 2)}
-    refused(model, untied, "one tensor in the model", purpose="eval")
+    for options in ({"purpose": "eval"}, {}, {"strict": False}, {"dry_run": True}):
+        plugins = advice(refused(model, untied, "one tensor in the model", **options))
+        assert ckptreg.load_weights(model, untied, plugins=plugins, **options).coverage == 1
 
 
 @pytest.mark.parametrize("ours", [False, True])

@@ -255,14 +255,14 @@ class Phase(enum.Enum):
     A, B = "a", "b"
 
 
-def test_classes_are_rebuilt_from_the_live_value_or_the_loss_is_told(tmp_path):
+def test_classes_are_rebuilt_with_or_without_a_live_value(tmp_path):
     Step = collections.namedtuple("Step", "action")
     saved = {"by": {Phase.A: 1}, "phase": Phase.B, "none": None, "steps": [Step(1), Step(2)]}
     save(tmp_path, {"x": Attributes(**saved, scale=nn.Parameter(torch.ones(1)))})
     live = Attributes(by={Phase.A: 0}, phase=Phase.A, none=Phase.A, steps=[])
     live.scale = nn.Parameter(torch.zeros(1))
-    with pytest.warns(ckptreg.CheckpointWarning, match="was a Step, and comes back as a tuple"):
-        resume(tmp_path, {"x": live})
+    resume(tmp_path, {"x": live})
+    assert live.steps[1].action == 2
     assert isinstance(vars(live).pop("scale"), nn.Parameter)
     assert vars(live) == saved
 

@@ -40,9 +40,21 @@ def test_module_internals():
     assert not any(map(private.has_loading_code, [shared, nn.BatchNorm2d(1), nn.LSTM(1, 1)]))
     assert private.has_loading_code(nn.utils.spectral_norm(nn.Linear(1, 1)))
     assert private.has_loading_code(nn.InstanceNorm1d(1))
-    before = private.writes(weight := shared.state_dict()["weight"])
-    shared.load_state_dict(nn.Linear(1, 1).state_dict())
-    assert private.writes(weight) > before
+    shared.register_buffer("unsaved", torch.ones(1), persistent=False)
+    assert private.own_tensors(shared).keys() == shared.state_dict().keys()
+
+
+def test_a_look_before_copying_follows_the_modules_own_hooks():
+    layer, seen = nn.LazyLinear(1), []
+    model, source = nn.Sequential(layer), nn.Sequential(nn.Linear(3, 1))
+
+    def look(state, prefix):
+        seen.append((prefix, layer.weight.shape, state[f"{prefix}weight"].shape))
+
+    with private.before_copying(layer, look):
+        model.load_state_dict(source.state_dict())
+    model.load_state_dict(source.state_dict())
+    assert seen == [("0.", (1, 3), (1, 3))]
 
 
 def distributed_internals(rank):

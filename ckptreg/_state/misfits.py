@@ -1,0 +1,84 @@
+"""Why one stored value cannot go into one of a module's tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptreg._formats.stored import StoredTensor
+from ckptreg._state.objects import is_unused_lazy
+from ckptreg._state.revive import is_tensor
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """``shapes`` has the file's shape and the model's, if they are what differs.
+
+    A ``firm`` misfit is not shown to the module's loading code, which would take it unchecked and
+    so change the layer's size.
+    """
+
+    reason: str
+    shapes: str | None = None
+    firm: bool = False
+
+
+def misfit(source: Any, target: Any, lazy_shape: Shape | None = None) -> Misfit | None:
+    """Why ``target.copy_(source)`` would fail, or lose more than precision."""
+    if isinstance(source, tuple) and isinstance(target, tuple) and source and target:
+        # A quantized layer's weight and bias, packed together.
+        return misfit(source[0], target[0]) if getattr(target[0], "is_quantized", False) else None
+    if not isinstance(target, torch.Tensor):
+        return None
+    lazy = torch.nn.parameter.is_lazy(target)
+    if is_unused_lazy(source):
+        return None if lazy else Misfit("not initialized in the file", firm=True)
+    if not is_tensor(source):
+        return Misfit(
+            f"a {type(source).__name__} in the file, but a tensor in the model", firm=lazy
+        )
+    shape = tuple(source.shape)
+    wanted = (lazy_shape or shape) if lazy else tuple(target.shape)
+    agree = len(shape) == len(wanted) and all(
+        b in (a, None) for a, b in zip(shape, wanted, strict=True)
+    )
+    if not agree and (shape, wanted) != ((1,), ()):  # Before torch 0.4, scalars were 1-D.
+        ours = str(wanted).replace("None", "any")
+        reason = f"{shape} in the file, but {ours} in the model"
+        return Misfit(reason, f"{shape} does not fit {ours}", lazy or target.is_quantized)
+    theirs, ours = _form(source), _form(target.data if lazy else target)
+    if theirs != ours and (theirs, ours) != ("dense", "complex"):
+        return Misfit(f"{theirs} in the file, but {ours} in the model", firm=lazy)
+    return None
+
+
+def lazy_shape(layer: nn.Module, name: str) -> Shape | None:
+    """What a lazy layer already knows of a tensor's shape. None stands for any size."""
+    if isinstance(layer, nn.Linear):
+        return {"weight": (layer.out_features, None), "bias": (layer.out_features,)}.get(name)
+    if isinstance(layer, _CONVOLUTIONS):
+        size = layer.out_channels
+        channels = (None, size // layer.groups) if layer.transposed else (size, None)
+        return {"weight": (*channels, *layer.kernel_size), "bias": (size,)}.get(name)
+    return None
+
+
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+def _form(tensor: StoredTensor | torch.Tensor) -> str:
+    if isinstance(tensor, StoredTensor):
+        form = "dense" if tensor.kind == "sharded" else tensor.kind
+    elif tensor.is_meta or tensor.is_quantized:
+        form = "meta" if tensor.is_meta else "quantized"
+    else:
+        form = "dense" if tensor.layout == torch.strided else str(tensor.layout).split(".")[1]
+    return "complex" if form == "dense" and "complex" in str(tensor.dtype) else form

@@ -1,0 +1,237 @@
+"""Whether a load may go ahead, and advice that works if it may not."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from ckptreg._errors import MismatchError, listing
+from ckptreg._policy.keys import prefix_changes
+from ckptreg._policy.report import FILLED, LoadReport
+from ckptreg._policy.weights import Purpose
+from ckptreg._state.misfits import misfit
+from ckptreg._state.nesting import is_nest, tensors_in
+
+if TYPE_CHECKING:
+    from ckptreg._state.fit import Fit
+
+_MAX_RULES = 4
+_MAX_PATTERNS = 24
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The rules for one load. Each gives what is wrong and a way out, or None."""
+
+    fit: Fit
+    purpose: Purpose
+    strict: bool
+    min_coverage: float | None
+
+    def enforce(self) -> None:
+        if objection := self._objection():
+            problem, way_out = objection
+            raise MismatchError(f"{problem}\n{self._rename_advice() or way_out}")
+
+    def shortfall(self) -> str | None:
+        """For a load that goes ahead, a line that says what it leaves unfilled, if anything."""
+        report, deliberate = self.fit.report(), self.purpose == "init"
+        unfilled = [
+            entry.key
+            for entry in report.entries
+            if entry.action in ("missing", "mismatched")
+            or (deliberate and entry.action == "kept" and entry.kind == "parameter")
+        ]
+        if not unfilled:
+            return None
+        return (
+            f"{report.source} fills {_percent(report.coverage)} of {self._what}. These keep their "
+            f"initial, random values: {listing(unfilled)}. {self._rename_advice() or ''}"
+        ).strip()
+
+    @property
+    def _what(self) -> str:
+        return "the model" if self.fit.name == "model" else repr(self.fit.name)
+
+    def _objection(self) -> tuple[str, str] | None:
+        report = self.fit.report()
+        return self._nothing_matches() or self._too_little(report) or self._does_not_fit()
+
+    def _nothing_matches(self) -> tuple[str, str] | None:
+        fit = self.fit
+        if not fit.target or matches(fit) or (self.strict and fit.having("mismatched")):
+            return None
+        values = fit.weights.values
+        return (
+            f"none of the {len(values)} tensors in {fit.file} match {self._what}.",
+            f"The file has {listing(values, 3)}, where {self._what} has {listing(fit.target, 3)}.",
+        )
+
+    def _too_little(self, report: LoadReport) -> tuple[str, str] | None:
+        fit = self.fit
+        if self.min_coverage is not None:
+            if report.coverage >= self.min_coverage or (self.strict and fit.having("mismatched")):
+                return None
+            return (
+                f"Less than {self.min_coverage * 100:g}% of {self._what} is filled by {report}",
+                "Check that this is the right file, or lower min_coverage.",
+            )
+        if self.purpose != "init" or fit.module is None:
+            return None
+        parameters = [entry for entry in report.entries if entry.kind == "parameter"]
+        if parameters and not any(entry.action in FILLED for entry in parameters):
+            if self.strict and fit.having("mismatched"):
+                return None  # The shapes say more, and the rule for them comes next.
+            return (
+                f"{fit.file} fills none of the parameters of {self._what}: {report}",
+                "Check that this is the right file. To load it all the same, pass min_coverage=0.",
+            )
+        unfilled, unused, size = self._pairs(report)
+        if size * 4 <= report.total:
+            return None
+        return (
+            f"{fit.file} would leave {_percent(size / report.total)} of {self._what} random, "
+            "though it has unused tensors of the same shapes. Their names probably differ.\n"
+            f"  unfilled: {listing(unfilled)}\n  unused: {listing(unused)}",
+            "Match them up with a 'rename' plugin. If they are unrelated, leave the unused ones "
+            "out with a 'drop' plugin, or pass min_coverage=0.",
+        )
+
+    def _pairs(self, report: LoadReport) -> tuple[list[str], list[str], int]:
+        """The unfilled parameters and unused tensors that pair off by shape, and their size."""
+        fit = self.fit
+        spare = {key: [value] for key, value in fit.unused().items()} | fit.nesting.unexpected
+        shapes = Counter(tuple(t.shape) for tensors in spare.values() for t in tensors)
+        paired: list[tuple[str, Any]] = []
+        for entry in report.entries:
+            if (
+                entry.action in ("missing", "mismatched")
+                and entry.kind == "parameter"
+                and entry.elements
+            ):
+                for tensor in tensors_in(
+                    fit.nesting.missing.get(entry.key, fit.target.get(entry.key))
+                ):
+                    if shapes[tuple(tensor.shape)] > 0:
+                        shapes[tuple(tensor.shape)] -= 1
+                        paired.append((entry.key, tensor))
+        wanted = {tuple(tensor.shape) for _, tensor in paired}
+        unused = [
+            k for k, tensors in spare.items() if any(tuple(t.shape) in wanted for t in tensors)
+        ]
+        return list(dict(paired)), unused, sum(tensor.numel() for _, tensor in paired)
+
+    def _does_not_fit(self) -> tuple[str, str] | None:
+        fit = self.fit
+        mismatched = [entry for entry in fit.entries.values() if entry.action == "mismatched"]
+        lines = [f"{entry.key!r} is {entry.reason}" for entry in mismatched[:6]]
+        lines += [f"and {len(mismatched) - 6} more"] if mismatched[6:] else []
+        if self.purpose != "init":
+            found = {kind: fit.having(kind) for kind in ("missing", "unexpected")}
+            lines += [f"{kind}: {listing(keys)}" for kind, keys in found.items() if keys]
+        if not (lines and self.strict):
+            return None
+        problem = "\n  ".join([f"{fit.file} does not fit {self._what}:", *lines])
+        if replace(self, strict=False)._objection():  # Leaving these out would not be enough.
+            return problem, "Too little else fits, so check that this is the right file."
+        if self.purpose != "init":
+            anew = " To start anew from its weights, use init_from." * (self.purpose == "resume")
+            return problem, (
+                f"If the model was changed on purpose, add a plugin with when=[{self.purpose!r}] "
+                f"that accounts for these keys, or pass strict=False.{anew}"
+            )
+        plugin = "'drop_mismatched'"
+        if not all(fit.misfits[entry.key].shapes for entry in mismatched):
+            plugin = drop_plugin((entry.key for entry in mismatched), self.purpose)
+        return problem, f"To keep the model's own values for these, add the plugin {plugin}."
+
+    def _rename_advice(self) -> str | None:
+        """A rename that has been tried, and with which the load fills more and goes ahead."""
+        trial, rules = self.fit, {}
+        names = {key: key for key in self.fit.weights.values}
+        while len(rules) < _MAX_RULES and (rule := _next_rule(trial)) and rule[0] not in rules:
+            moved = {key: re.sub(*rule, name) for key, name in names.items()}
+            if len(set(moved.values())) < len(moved):
+                break
+            rules[rule[0]], names, trial = rule[1], moved, self.fit.renamed(moved)
+        gain = matches(trial) - matches(self.fit)
+        if gain <= 0:
+            return None
+        plugin = _plugin("rename", self.purpose, rules=rules)
+        count = f"All {gain}" if gain == len(names) else f"{gain} more"
+        verdict = replace(self, fit=trial)
+        if not verdict._objection():
+            return f"{count} would match with: {plugin}"
+        resized = all(problem.shapes for problem in trial.misfits.values())
+        if self.purpose == "init" and resized and not replace(verdict, strict=False)._objection():
+            return (
+                f"{count} would match, and {listing(trial.having('mismatched'))} would be left out "
+                f'for their shapes, with these plugins: [{plugin}, "drop_mismatched"]'
+            )
+        return None
+
+
+def matches(fit: Fit) -> int:
+    """How many of the module's tensors are filled from the file's."""
+    converted = any(entry.action == "dropped" for entry in fit.rest)
+    count = len(fit.nesting.filled)
+    nests = bool(count or fit.nesting.missing)
+    for key, entry in fit.entries.items():
+        if entry.action in FILLED and (entry.source or (converted and entry.action == "upgraded")):
+            # Beside nested weights, a counter or the like that is loaded says nothing.
+            count += not is_nest(key, fit.target[key]) and not (nests and fit.kind(key) == "other")
+    return count
+
+
+def _next_rule(fit: Fit) -> tuple[str, str] | None:
+    """The change of prefix that gives most unused tensors a place, unless that is a guess."""
+    unused = {e.key: fit.weights.values[e.key] for e in fit.rest if e.key in fit.weights.values}
+    missing = {key for key, entry in fit.entries.items() if entry.action == "missing"}
+    changes = prefix_changes(
+        unused, missing, lambda old, new: not misfit(unused[old], fit.target[new])
+    )
+    if not changes:
+        return None
+    (old, new), count = changes[0]
+
+    def moves(old: str, new: str) -> dict[str, str]:
+        moved = {key: new + key[len(old) :] for key in unused if key.startswith(old)}
+        return {key: name for key, name in moved.items() if name in missing}
+
+    best = moves(old, new)
+    for rival in (moves(*change) for change, matched in changes[1:] if matched == count):
+        if rival != best and (rival.keys() & best.keys() or {*rival.values()} & {*best.values()}):
+            return None  # The same tensors would fit elsewhere, or others would fit here.
+    # Two layers of one shape share a `weight`, so one tensor alone is no evidence of a new name.
+    if old and new and count == 1 and "." not in next(iter(best))[len(old) :]:
+        return None
+    # The rule must pass over the keys that already have a place.
+    placed = [
+        key[len(old) :] for key in fit.weights.values if key.startswith(old) and key not in unused
+    ]
+    spared = {"".join(rest.partition(".")[:2]) for rest in placed}
+    if any(key[len(old) :].startswith(tuple(spared)) for key in best) or len(spared) > 8:
+        return None
+    guard = f"(?!{'|'.join(map(re.escape, sorted(spared)))})" if spared else ""
+    return f"^{re.escape(old)}{guard}", new.replace("\\", "\\\\")
+
+
+def drop_plugin(keys: Iterable[str], purpose: Purpose) -> str:
+    """The plugin that leaves out exactly these keys, as text for a message."""
+    patterns = [f"^{re.escape(key)}$" for key in keys]
+    if len(patterns) > _MAX_PATTERNS:
+        return f"'drop', with when=[{purpose!r}] and patterns for these {len(patterns)} keys"
+    return _plugin("drop", purpose, patterns=patterns)
+
+
+def _plugin(name: str, purpose: Purpose, **options: Any) -> str:
+    when = {} if purpose == "init" else {"when": [purpose]}
+    return json.dumps({"type": name, **options, **when}, ensure_ascii=False)
+
+
+def _percent(share: float) -> str:
+    return f"{int(share * 1000) / 10:g}%"  # Rounded down, so that 100% means all.
