@@ -110,14 +110,15 @@ def load_module(
     min_coverage: float | None = None,
     storage_options: StorageOptions = None,
     accept: Callable[[LoadReport], None] | None = None,
+    name: str | None = None,
 ) -> LoadReport:
     """``load_weights`` for an adapter with rules of its own.
 
     ``accept`` gets the report once the module's own loading code has run. If it raises, the model
-    is left as it was.
+    is left as it was. ``name`` is what messages call a source that is a mapping.
     """
     registry = _plugins(plugins, purpose)
-    with _open(source, storage_options) as contents:
+    with _open(source, storage_options, name) as contents:
         file = Opened(contents, Layout())
         weights = file.weights(key=key)
         load = ModuleLoad(
@@ -126,7 +127,7 @@ def load_module(
             file.reviver,
             registry,
             purpose,
-            entry=next((name for name, entry in file.entries.items() if entry is weights), None),
+            entry=next((n for n, value in file.entries.items() if value is weights), None),
             strict=strict,
             min_coverage=min_coverage,
         )
@@ -168,7 +169,9 @@ def _plugins(plugins: Iterable[PluginSpec], purpose: Purpose) -> Plugins:
     return Plugins(plugins)
 
 
-def _open(source: Source | Mapping[str, Any], options: StorageOptions) -> Contents:
+def _open(
+    source: Source | Mapping[str, Any], options: StorageOptions, name: str | None = None
+) -> Contents:
     if isinstance(source, Mapping):
-        return Contents(Blob.of(b"", "the given state dict"), "memory", source)
+        return Contents(Blob.of(b"", name or "the given state dict"), "memory", source)
     return open_source(source, options)

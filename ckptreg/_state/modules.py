@@ -19,6 +19,7 @@ from ckptreg._policy.weights import Purpose
 from ckptreg._state.backup import Backup
 from ckptreg._state.casts import cast_problem, same
 from ckptreg._state.fit import Fit
+from ckptreg._state.misfits import misfit
 from ckptreg._state.objects import is_unused_lazy, is_wrapper_tensor
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
@@ -100,7 +101,10 @@ class ModuleLoad:
         if not self._is_ordinary:
             firm = {key for key, problem in fit.misfits.items() if problem.firm}
             keys = [key for key in values if key not in firm and not is_unused_lazy(values[key])]
-            keys += [key for key in self.weights.set_aside if self._may_resize(key)]
+            # The module's code may make fit what a plugin has dropped for its shape.
+            for key, (_, value) in self.weights.set_aside.items():
+                problem = misfit(value, self._target.get(key))
+                keys += [] if problem and problem.firm else [key]
         elif dry_run:  # Only a cast or a tie can make the verdict depend on a tensor's values.
             tied = {key for group in fit.ties for key in group}
             keys = [k for k in keys if k in tied or _dtype(values[k]) != _dtype(self._target[k])]
@@ -135,11 +139,6 @@ class ModuleLoad:
             self._load(self._state)
         if self.fit.having("missing", "mismatched", "kept") and (line := self._verdict.shortfall()):
             logger.warning("%s", printable(line))
-
-    def _may_resize(self, key: str) -> bool:
-        """Whether a tensor that a plugin dropped for its shape gets a chance with the module."""
-        quantized = getattr(self._target.get(key), "is_quantized", False)
-        return not quantized and not self._coded.isdisjoint(_prefixes(key))
 
     def _load_what_it_takes(self, backup: Backup) -> Watch:
         """Offer the module's code the values that do not fit too, since it may resize them."""

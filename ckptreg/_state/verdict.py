@@ -13,6 +13,7 @@ from ckptreg._errors import MismatchError, listing
 from ckptreg._policy.keys import prefix_changes
 from ckptreg._policy.report import FILLED, LoadReport
 from ckptreg._policy.weights import Purpose
+from ckptreg._secrets import scrub
 from ckptreg._state.misfits import misfit
 from ckptreg._state.nesting import is_nest, tensors_in
 
@@ -162,6 +163,8 @@ class Verdict:
         if gain <= 0:
             return None
         plugin = _plugin("rename", self.purpose, rules=rules)
+        if scrub(plugin) != plugin:  # After a key such as "token", a value is taken for a secret.
+            plugin = _plugin("rename", self.purpose, rules=list(rules.items()))
         count = f"All {gain}" if gain == len(names) else f"{gain} more"
         verdict = replace(self, fit=trial)
         if not verdict._objection():

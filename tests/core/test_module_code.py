@@ -1,4 +1,4 @@
-"""Modules with loading code of their own: the report tells what they took, and all can be undone."""
+"""Modules with their own loading code: the report says what they took, and it can be undone."""
 
 import copy
 import signal
@@ -266,7 +266,7 @@ def test_a_new_head_costs_no_other_layer_its_calibration(options):
 )
 def test_a_lazy_layer_keeps_the_sizes_that_it_was_given(lazy, other, shape):
     model, source = (nn.Sequential(nn.PReLU(), layer) for layer in (copy.deepcopy(lazy), other))
-    with pytest.raises(ckptreg.MismatchError, match="'1.weight' is .* any"):
+    with pytest.raises(ckptreg.MismatchError, match="'1.weight' is .*any"):
         ckptreg.load_weights(model, source.state_dict())
     ckptreg.load_weights(model, source.state_dict(), plugins=["drop_mismatched"])
     assert model[1].has_uninitialized_params()

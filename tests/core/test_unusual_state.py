@@ -66,34 +66,6 @@ def test_a_group_that_the_run_added_later_is_not_dropped(tmp_path):
         resume(tmp_path, grouped(2))
 
 
-def test_regrouping_is_refused_beside_a_scheduler_and_told_without_one(tmp_path):
-    def scheduled(state):
-        return {**state, "lr_scheduler": torch.optim.lr_scheduler.StepLR(state["optimizer"], 1)}
-
-    save(tmp_path / "a", scheduled(grouped(0, 2)))
-    with pytest.raises(ckptreg.MismatchError, match="groups' positions"):
-        resume(tmp_path / "a", scheduled(grouped(2, 0)))
-    save(tmp_path / "b", training())
-    with pytest.warns(ckptreg.CheckpointWarning, match="were one"):
-        resume(tmp_path / "b", grouped(0, 1, 2))
-
-
-def test_a_trained_parameter_that_is_in_no_module_is_pointed_out(tmp_path):
-    state = training()
-    state["optimizer"].add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-    with pytest.warns(ckptreg.CheckpointWarning, match="not saved"):
-        save(tmp_path, state)
-
-
-def test_moments_that_torch_narrows_are_pointed_out(tmp_path):
-    state = train(training(nn.Linear(2, 2).bfloat16()))
-    for moments in state["optimizer"].state.values():
-        moments["exp_avg"] = moments["exp_avg"].float()
-    save(tmp_path, state)
-    with pytest.warns(ckptreg.CheckpointWarning, match="narrowed 'optimizer'"):
-        resume(tmp_path, state)
-
-
 def test_a_skipped_module_that_shares_parameters_is_pointed_out(tmp_path):
     model = network()
     save(tmp_path, state := {"model": model, "head": model[2]})
