@@ -76,7 +76,7 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
         return manifest.others[file]
 
     def tensor(entry: Any) -> Any:
-        if not _is_table(entry):
+        if not is_table(entry):
             return entry
         whole = StoredTensor(entry["dtype"], tuple(entry["shape"]), kind="sharded")
         whole.parts = tuple(
@@ -95,7 +95,7 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
     manifest.blob.name, manifest.format = name, "sharded"
     try:
         with reading(name):
-            manifest.data = map_leaves(manifest.data, tensor, is_leaf=_is_table)
+            manifest.data = map_leaves(manifest.data, tensor, is_leaf=is_table)
     except BaseException:
         manifest.close()
         raise
@@ -106,5 +106,5 @@ def _same_bytes(one: Blob, other: Blob) -> bool:
     return all(a == b for a, b in zip_longest(one.chunks(0, one.size), other.chunks(0, other.size)))
 
 
-def _is_table(value: Any) -> bool:
+def is_table(value: Any) -> bool:
     return isinstance(value, dict) and TABLE in value

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError
+from ckptreg._errors import ConfigError, MismatchError, listing, warn
 from ckptreg._formats.contents import Contents, reading
 from ckptreg._formats.locate import candidates, find_weights
 from ckptreg._formats.stored import StoredTensor, leaves, map_leaves
@@ -14,33 +14,77 @@ from ckptreg._policy.layout import Layout
 from ckptreg._run.header import KEY, header_of
 from ckptreg._run.scan import stored_step
 from ckptreg._session.translator import Translator
+from ckptreg._session.uniting import per_rank_of, unite
 from ckptreg._state.revive import Reviver
 
 _USUAL_STEPS = ("epoch", "step", "global_step", "iteration", "iter")
 
 
 class Opened(Mapping[str, Any]):
-    """As a mapping, it gives copies with real tensors: that is what ``on_resume`` sees."""
+    """As a mapping, it gives copies with real tensors: that is what ``on_resume`` sees.
+
+    With a ``rank``, it shows that rank's own state. With none, it shows the union of the ranks'.
+    """
 
     def __init__(self, contents: Contents, layout: Layout, rank: int | None = None) -> None:
+        self.header = unite(contents) if rank is None else header_of(contents)
         self.name, self.data, self._layout = contents.name, contents.data, layout
-        self.header = header_of(contents)
-        self.described: dict[str, Any] = self.header.state if self.header else {}
         # Our own files say how they were written, so they open under any layout.
         self._keys = self.header.keys if self.header else layout.keys
         self._prefix = self.header.key_prefix if self.header else layout.key_prefix
-        ranks = self.header.ranks if self.header else []
+        self._rank, self._ranks = rank, self.header.ranks if self.header else []
+        self._first: dict[str, Any] = self.header.state if self.header else {}
         with reading(self.name):
-            self.mine = (ranks[rank] if rank is not None and rank < len(ranks) else None) or {}
-            own = self.mine.get("state", {})
-            notes = [note for note in self.described.get("notes", ()) if note[0][0] not in own]
+            known = rank is not None and rank < len(self._ranks)
+            self.mine: dict[str, Any] = (self._ranks[rank or 0] if known else None) or {}
+            self.described = self._first
+            if described := self.mine.get("described"):
+                self.described = {
+                    **described,
+                    "names": [*self._first["names"], *described["names"]],
+                }
+            own = [*self.mine.get("state", {}), *self.mine.get("plugins", {})]
+            if self.header:
+                self.header.plugins = {**self.header.plugins, **self.mine.get("plugins", {})}
+            notes = [note for note in self._first.get("notes", ()) if note[0][0] not in own]
             self.reviver = Reviver(self.name, [*notes, *self.mine.get("notes", ())])
-        self.entries = self._named()
+            self.entries = self._named()
+
+    def check_world_size(self, size: int, names: Collection[str]) -> None:
+        """Refuse or warn if a job of this size cannot get these names back as they were saved."""
+        saved, per_rank = len(self._ranks), per_rank_of(self.header, self.name)
+        fixed = [name for name in (*per_rank.modules, *per_rank.optimizers) if name in names]
+        if saved != size and fixed:
+            way_out = f"pass skip={fixed!r} to resume the rest"
+            if per_rank.modules and not per_rank.problem:
+                way_out = "start a new run from its weights with init_from"
+            raise MismatchError(
+                f"{self.name} is from {saved} ranks that each hold their own {listing(fixed)}, and "
+                f"this job has {size}. Resume it on {saved} ranks, or {way_out}."
+            )
+        absent = [rank for rank in range(size) if rank >= saved or self._ranks[rank] is None]
+        held = {name for rank in self._ranks for name in (rank or {}).get("state", ())}
+        if not saved or (saved == size and not absent) or not {"rng", *held} & {*names}:
+            return
+        found = saved - self._ranks.count(None)
+        if not absent:
+            detail = f"The state that only {_span(range(size, saved))} had is left out."
+        else:
+            detail = (
+                f"It has no state of {_span(absent)}: generators stay as they are there, and all "
+                "else, such as a loader's position, is rank 0's."
+            )
+        warn(
+            f"{self.name} is from {found} rank{'s' * (found != 1)}, not {size}, so this resume is "
+            f"not exact. {detail}"
+        )
 
     def read_all(self, translator: Translator | None) -> None:
         """Read and verify every tensor but the sharded ones, of which a rank needs only its own."""
         reader = self.reviver.reader
-        reader.load([leaf for leaf in leaves(self.data) if not _is_sharded(leaf)])
+        # Rank 0 verifies the whole file, so another rank reads only what it is going to use.
+        wanted = self.entries if self._rank and not translator else self.data
+        reader.load([leaf for leaf in leaves(wanted) if not _is_sharded(leaf)])
         if translator and isinstance(self.data, dict):
             self.data = map_leaves(self.data, lambda v: v if _is_sharded(v) else reader.load(v))
             translator.incoming(self.data)
@@ -57,7 +101,17 @@ class Opened(Mapping[str, Any]):
         }
         if isinstance(entries.get("model"), Mapping):
             entries["model"] = self._without_prefix(entries["model"])
-        return {**entries, **self.mine.get("state", {})}
+        return self._with_own_state(entries)
+
+    def _with_own_state(self, entries: dict[str, Any]) -> dict[str, Any]:
+        for name, patch in self.mine.get("patches", {}).items():
+            if isinstance(weights := entries.get(name), Mapping):
+                patched = {key: patch.get(key, value) for key, value in weights.items()}
+                versions = _torch_private.versions(weights)
+                entries[name] = _torch_private.with_versions(patched, versions)
+        # An entry that was left out of the file, as a best file may, is absent for every rank.
+        left_out = set(self._first.get("names", ())) - entries.keys()
+        return entries | {n: v for n, v in self.mine.get("state", {}).items() if n not in left_out}
 
     def _without_prefix(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
         prefix = self._prefix
@@ -124,3 +178,7 @@ class Opened(Mapping[str, Any]):
 
 def _is_sharded(value: Any) -> bool:
     return isinstance(value, StoredTensor) and value.kind == "sharded"
+
+
+def _span(ranks: Sequence[int]) -> str:
+    return f"ranks {ranks[0]} to {ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}"

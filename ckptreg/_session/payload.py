@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import nn
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, PluginError, listing, warn
-from ckptreg._formats.encoding import Encoded
-from ckptreg._formats.stored import leaves, map_leaves
+from ckptreg._errors import ConfigError, PluginError, listing
+from ckptreg._formats.stored import map_leaves
+from ckptreg._formats.tensors import memory_key
 from ckptreg._policy.scores import entry_path, put_entry, write_bests
 from ckptreg._run.directory import Directory
 from ckptreg._run.draft import Draft
-from ckptreg._run.header import KEY
+from ckptreg._run.header import KEY, Header
 from ckptreg._secrets import scrub_data
+from ckptreg._session.comparing import DESCRIBED, PLUGINS, STATE, Holdings
 from ckptreg._session.translator import Translator
-from ckptreg._state import divergence, rng
+from ckptreg._state import divergence, rng, zero
 from ckptreg._state.live import LiveState
 from ckptreg._state.plain import Flattener
-from ckptreg._state.shards import block_of, is_sharded
+from ckptreg._state.shards import LocalShard, is_sharded, local_shard, refuse_fsdp1
+from ckptreg._state.wrappers import Unwrapped
 
-# State up to this size, such as a loader's, may differ between ranks. Of larger, rank 0's is saved.
-_PER_RANK_BYTES = 2**20
+# The endings of keys that hold no parameter, even after a plugin has renamed them.
+_NEVER_TRAINED = ("running_mean", "running_var", "num_batches_tracked", "_extra_state")
 
 
 @dataclass
@@ -33,12 +34,12 @@ class Payload:
     """A file's entries, less its header. Tensors are still the live ones.
 
     ``marks`` are the plugins' reasons to mark the checkpoint. ``watched`` are the tensors that
-    may give one more.
+    may give one more. ``holdings`` is there if the ranks have anything to compare or to join.
     """
 
     entries: dict[str, Any]
     sharded: bool
-    mine: dict[str, Any]
+    holdings: Holdings | None
     marks: list[str]
     watched: list[divergence.Watched]
 
@@ -58,6 +59,8 @@ class PayloadBuilder:
         storage_options: Mapping[str, Any] | None,
     ) -> None:
         self._state, self._translator, self._options = state, translator, storage_options
+        self._refuse_fsdp1()
+        self.ranks_were_alike = True  # Whether the large tensors were replicas at the last save.
         self._checked = state.modules if check_finite else {}
         for module in self._checked.values():
             divergence.remember_start(module)
@@ -72,6 +75,10 @@ class PayloadBuilder:
             raise ConfigError(f"The name {clashes[0]!r} is taken in the file; rename it in state.")
         self._reserved = {*own, *keys, *state.objects, *layout.keys, *layout.keys.values()}
 
+    def _refuse_fsdp1(self) -> None:
+        for name, module in self._state.modules.items():
+            refuse_fsdp1(name, module)
+
     def check_extra(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
         if extra is not None and not isinstance(extra, Mapping):
             raise ConfigError(f"extra must be a mapping, not a {type(extra).__name__}.")
@@ -82,11 +89,12 @@ class PayloadBuilder:
     def build(self, draft: Draft, extra: Mapping[str, Any], *, many_ranks: bool) -> Payload:
         """Gather the entries, and fill in the parts of the draft's header that describe them."""
         header, live = draft.header, self._state
-        flattener = Flattener([*live.objects, *live.plugins])
+        self._refuse_fsdp1()  # Again, since a model is wrapped in place.
+        flattener, describer = Flattener({**live.objects, **live.plugins}), Flattener()
         state, header.state = live.capture(many_ranks=many_ranks)
         # Flattened first, so that plugins edit containers of their own and not the live objects'.
         payload = flattener.payload(state) | scrub_data(flattener.payload(extra), self._options)
-        header.state = Flattener().payload(header.state)
+        header.state = describer.payload(header.state)
         marks: list[str] = []
         write_bests(payload, self._tracks, draft.history, header.step)
         if self._plugins.implements("on_save"):
@@ -95,21 +103,44 @@ class PayloadBuilder:
             payload = flattener.payload(payload)
         header.plugins = flattener.payload({n: p.state_dict() for n, p in live.plugins.items()})
         watched = divergence.watched(self._checked, payload)
-        own = {name: payload[name] for name in live.others if many_ranks and name in payload}
+        sharded = flattener.sharded or describer.sharded
+        holdings = self._holdings(payload, header) if many_ranks or sharded else None
         entries = self._in_file_terms(payload, header.step)
         if self._translator:
             self._translator.outgoing(entries)
             entries = flattener.payload(entries)
-        if flattener.sharded:
-            entries = map_leaves(entries, lambda v: block_of(v) if is_sharded(v) else v)
         header.state["notes"] = flattener.notes
         header.keys, header.key_prefix = dict(self._layout.keys), self._layout.key_prefix
         # Last, since asking a loader for its state can draw from the generators.
-        mine: dict[str, Any] = {"rng": rng.capture()}
-        mine["samples"] = {name: _sample(v) for name, v in own.items() if not _is_small(v)}
-        if own := {n: map_leaves(v, _on_cpu) for n, v in own.items() if n not in mine["samples"]}:
-            mine.update(state=own, notes=[note for note in flattener.notes if note[0][0] in own])
-        return Payload(entries, flattener.sharded, mine, marks, watched)
+        header.ranks = [{"rng": rng.capture(live.modules.values()), "state": {}, "notes": []}]
+        if holdings and sharded:
+            entries, header.state, header.plugins, holdings.trees = _with_local_shards(
+                entries, header.state, header.plugins, holdings.trees
+            )
+        return Payload(entries, sharded, holdings, marks, watched)
+
+    def _holdings(self, payload: dict[str, Any], header: Header) -> Holdings:
+        """What the ranks will compare: the state under its own names, before any translation."""
+        live, step_key = self._state, self._layout.step_key
+        # A ZeRO optimizer is whole on rank 0, and an adapter's extra entries are rank 0's.
+        named = {
+            name: value
+            for name, value in payload.items()
+            if not (name in live.optimizers and zero.inside(live.optimizers[name]))
+            and (name in live.objects or not self._translator)
+        }
+        if step_key and entry_path(step_key)[0] in named:
+            put_entry(named, step_key, header.step)
+        trees = {(STATE, name): value for name, value in named.items()}
+        trees |= {(PLUGINS, name): value for name, value in header.plugins.items()}
+        trees[DESCRIBED] = header.state
+        modules = {n: m for n, m in live.modules.items() if isinstance(named.get(n), Mapping)}
+        return Holdings(
+            map_leaves(trees, lambda leaf: leaf),  # A translator edits the containers in place.
+            {name: _buffer_keys(module, named[name]) for name, module in modules.items()},
+            set(live.optimizers),
+            translated=self._translator is not None,
+        )
 
     def _in_file_terms(self, payload: dict[str, Any], step: int) -> dict[str, Any]:
         layout = self._layout
@@ -138,45 +169,25 @@ def _marker(marks: list[str]) -> Callable[[str], None]:
     return mark
 
 
-def merge_ranks(parts: list[dict[str, Any] | None]) -> list[dict[str, Any] | None]:
-    """Each rank's generators, and of its small state only what differs from rank 0's."""
-    first = (parts[0] or {}).get("state", {})
-    usual = {name: _encoded(value) for name, value in first.items()}
-    samples = [part["samples"] for part in parts if part]
-    if lost := {n for s in samples for n in {*s, *samples[0]} if s.get(n) != samples[0].get(n)}:
-        warn(
-            f"{listing(sorted(lost))} differs between the ranks, and is over 1 MB, so only rank "
-            "0's is saved. Make it a DTensor, or save it on each rank with ckptreg.write."
-        )
-    merged: list[dict[str, Any] | None] = []
-    for part in parts:
-        state = (part or {}).get("state", {})
-        own = {name: value for name, value in state.items() if _encoded(value) != usual.get(name)}
-        notes = [note for note in (part or {}).get("notes", ()) if note[0][0] in own]
-        merged.append(part and {"rng": part["rng"], "state": own, "notes": notes})
-    return merged
+def _buffer_keys(module: nn.Module, stored: Any) -> set[str]:
+    """The keys of a module's stored state that are not parameters. Unknown keys count as such."""
+    bare = Unwrapped(module)
+    names = (name for name, _ in bare.module.named_buffers(remove_duplicate=False))
+    keys = {bare.bare_key(name).replace("_checkpoint_wrapped_module.", "") for name in names}
+    return {key for key in stored if key in keys or str(key).endswith(_NEVER_TRAINED)}
 
 
-def _encoded(value: Any) -> bytes:
-    return b"".join(map(bytes, Encoded(value)))
+def _with_local_shards(*trees: Any) -> list[Any]:
+    """Copies of nested data, in which one ``LocalShard`` stands for all views of each DTensor."""
+    shards: dict[Any, LocalShard] = {}
 
+    def convert(value: Any) -> Any:
+        if not is_sharded(value):
+            return value
+        if id(value) not in shards:
+            shard = local_shard(value)
+            view = (memory_key(shard.values) or id(value), shard.shape)
+            shards[id(value)] = shards.setdefault(view, shard)
+        return shards[id(value)]
 
-def _is_small(value: Any) -> bool:
-    found = list(leaves(value))
-    tensors = [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
-    size = 8 * len(found) + sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-    return size <= _PER_RANK_BYTES and not any(map(is_sharded, tensors))
-
-
-def _sample(value: Any) -> int:
-    """A checksum of a few elements of each tensor: enough to notice that the ranks differ."""
-    few = [
-        leaf.flatten()[:: leaf.numel() // 16 + 1].tolist() if type(leaf) is torch.Tensor else leaf
-        for leaf in leaves(value)
-        if not is_sharded(leaf) and getattr(leaf, "layout", torch.strided) == torch.strided
-    ]
-    return zlib.crc32(ascii(few).encode())
-
-
-def _on_cpu(value: Any) -> Any:
-    return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+    return [map_leaves(tree, convert) for tree in trees]

@@ -1,46 +1,52 @@
-"""Agreement between ranks, through torch's key-value store.
-
-Not through collectives: the store needs no device, works from a background thread, cannot get
-mixed up with training's own collectives, and lets rank 0 find out that it is calling alone.
-"""
+"""Agreement between ranks: every rank reports to rank 0, and all get the same answer or error."""
 
 from __future__ import annotations
 
 import pickle
-import time
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from ckptreg import _torch_private
+from ckptreg import _errors
 from ckptreg._errors import CheckpointError, ConfigError, warn
+from ckptreg._session.channel import Channel, UnreachableError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_FIRST_WAIT = 20.0  # Seconds that rank 0 gives the others to show that they make this call too.
-_KEPT_ROUNDS = 16
+_LONGEST_TIMEOUT = 1e8  # Seconds. gloo's clock overflows on an endless one.
+_HINT_AFTER = 60.0  # Seconds of waiting in a first call after which rank 0 says what it waits for.
+_SAME_CALLS = (
+    "Every rank must make the same calls in the same order. To save on rank 0 alone, or for any "
+    "Checkpointer that one process uses by itself, pass distributed=False."
+)
 
 
 class Ranks:
-    """One process. ``agree`` and ``share`` are plain calls, and exceptions pass through."""
+    """One process. Its methods are plain calls, and exceptions pass through.
+
+    A ``topic`` is the name of a public call, such as ``save``, or of a step in one, such as
+    ``save.write``. All ranks must go through the same topics in the same order.
+    """
 
     rank, size = 0, 1
 
-    def agree(self, topic: str, local: Callable[[], T], lead: Callable[[list[T | None]], R]) -> R:
-        """Run ``local`` on every rank, then ``lead`` on rank 0 with all results. All get its.
+    def agree(self, topic: str, local: Callable[[], T], lead: Callable[[list[T]], R]) -> R:
+        """Run ``local`` on every rank, then ``lead`` on rank 0 with their results in rank order.
 
-        An error in either is raised on every rank. A rank that never calls counts as None.
+        Every rank gets the result of ``lead``. An error in either is raised on every rank.
         """
         return lead([local()])
 
     def share(self, topic: str, lead: Callable[[], R]) -> R:
         """Run ``lead`` on rank 0. Every rank gets its result or its error."""
-        return lead()
+        return self.agree(topic, lambda: None, lambda _: lead())
 
     def together(self, topic: str, local: Callable[[], T]) -> T:
         """Run ``local`` on every rank, and go on only if it succeeds on all."""
@@ -48,168 +54,165 @@ class Ranks:
         self.agree(topic, lambda: results.append(local()), lambda _: None)
         return results[0]
 
-    def expect_all(self, call: str) -> None:
-        """Wait in full for every rank in this call, which rank 0 cannot make alone."""
+    def apart(self, name: str) -> Ranks:
+        """The same ranks, for a series of steps that may run beside other calls, on any thread."""
+        return self
 
-    def group(self) -> Any:
-        """A process group of ckptreg's own, for ``torch.distributed.checkpoint``."""
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            raise ConfigError("Sharded state is saved by all ranks, so distributed must be True.")
-        return None
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def current(*, distributed: bool, timeout: float) -> Ranks:
-    if distributed and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        world = dist.group.WORLD
-        if world not in _WORLDS:
-            _WORLDS[world] = _World()
-        _WORLDS[world].timeout = timeout
-        return _WORLDS[world]
-    return Ranks()
+    if not distributed or world_size() == 1:
+        return Ranks()
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise ConfigError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    world = _WORLDS.setdefault(dist.group.WORLD, _World(dist.get_rank(), dist.get_world_size()))
+    return _Connected(world, min(timeout, _LONGEST_TIMEOUT))
+
+
+@dataclass
+class _World:
+    """What all the Checkpointers of a process share, for as long as its process group lasts."""
+
+    rank: int
+    size: int
+    channel: Channel | None = None
+    met_in: set[str] = field(default_factory=set)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+_WORLDS: WeakKeyDictionary[Any, _World] = WeakKeyDictionary()
 
 
 @dataclass
 class _Failure:
+    """An error in a form that can be sent."""
+
     kind: type[CheckpointError]
     message: str
+    errno: int | None = None
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> _Failure:
-        if isinstance(error, CheckpointError) and type(error).__module__ == "ckptreg._errors":
-            return cls(type(error), f"On rank {rank}: {error}")
-        return cls(CheckpointError, f"On rank {rank}: {error!r}")
+        if not isinstance(error, CheckpointError):
+            return cls(CheckpointError, f"On rank {rank}: {error!r}")
+        # A plugin's subclass may not be importable elsewhere, or may take other arguments.
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == _errors.__name__)
+        return cls(kind, f"On rank {rank}: {error}", getattr(error, "errno", None))
+
+    def error(self) -> CheckpointError:
+        error = self.kind(self.message)
+        if isinstance(error, OSError):
+            error.errno = self.errno
+        return error
 
 
-class _World(Ranks):
-    """All the ranks. Calls are paired by how many of the same topic came before, in any object."""
+class _Connected(Ranks):
+    """All the ranks of a job."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.timeout = 0.0
-        self._store = _torch_private.default_store()
-        self._rounds: Counter[str] = Counter()
-        self._joined: dict[str, bool] = {}
-        self._group: Any = None
+    def __init__(self, world: _World, timeout: float, name: str | None = None) -> None:
+        self.rank, self.size = world.rank, world.size
+        self._world, self._timeout = world, timeout
+        self._tag = 0 if name is None else 1 + zlib.crc32(name.encode()) // 4
+        self._lock = world.lock if name is None else threading.RLock()
+        # A series of steps stays on its channel, since only a public call may make a new one.
+        self._fixed = None if name is None else world.channel
 
-    def agree(self, topic: str, local: Callable[[], T], lead: Callable[[list[T | None]], R]) -> R:
-        mine: T | _Failure
-        cause: BaseException | None = None
-        try:
-            mine = local()
-        except BaseException as error:  # Raised below, once the others have been told.
-            mine, cause = _Failure.of(error, self.rank), error
+    def apart(self, name: str) -> Ranks:
+        return _Connected(self._world, self._timeout, name)
 
-        def leading() -> R | _Failure:
-            results: list[Any] = [mine, *self._gather(topic)]
-            return next((r for r in results if isinstance(r, _Failure)), None) or lead(results)
+    def agree(self, topic: str, local: Callable[[], T], lead: Callable[[list[T]], R]) -> R:
+        causes: list[BaseException] = []  # This rank's own error, raised once the others know it.
 
-        if self.rank:
-            self._set(f"{topic}/{self._rounds[topic] + 1}/{self.rank}", mine)
-        outcome = self._outcome(topic, leading)
-        if cause is not None and (outcome == mine or not isinstance(outcome, _Failure)):
+        def attempt(work: Callable[[], Any], *, sent: bool = True) -> tuple[Any, bytes]:
+            try:
+                result = work()
+                return result, pickle.dumps((topic, result)) if sent else b""
+            except BaseException as error:
+                causes.append(error)
+                failure = _Failure.of(error, self.rank)
+                return failure, pickle.dumps((topic, failure))
+
+        mine, report = attempt(local, sent=self.rank > 0)
+        with self._lock, self._talking(topic) as channel:
+            if self.rank:
+                channel.send({0: report}, self._tag, self._timeout)
+                outcome = self._receive(channel, [0])[0][1]
+            else:
+                others = range(1, self.size)
+                with self._hinting(topic):
+                    reports = [(topic, mine), *self._receive(channel, others)]
+                failure, results = _first_failure(reports), [result for _, result in reports]
+                outcome, answer = attempt(lambda: failure or lead(results))
+                channel.send(dict.fromkeys(others, answer), self._tag, self._timeout)
+        if not isinstance(outcome, _Failure):
+            return cast(R, outcome)
+        # If several ranks have failed, all raise the first one's error, so all go on alike.
+        cause = next(iter(causes), None)
+        if cause and (outcome == _Failure.of(cause, self.rank) or not isinstance(cause, Exception)):
             raise cause
-        if isinstance(outcome, _Failure):
-            raise outcome.kind(outcome.message) from cause
-        return outcome
+        raise outcome.error() from cause
 
-    def share(self, topic: str, lead: Callable[[], R]) -> R:
-        outcome = self._outcome(topic, lead)
-        if isinstance(outcome, _Failure):
-            raise outcome.kind(outcome.message)
-        return outcome
+    def _receive(self, channel: Channel, ranks: Iterable[int]) -> list[tuple[str, Any]]:
+        messages = channel.receive(ranks, self._tag, self._timeout)
+        # They come from this job's own processes, as in torch's `all_gather_object`.
+        return [pickle.loads(message) for message in messages]  # noqa: S301
 
-    def expect_all(self, call: str) -> None:
-        self._joined[call] = True
-
-    def group(self) -> Any:
-        if self._group is None:
-            self._group = dist.new_group(backend="gloo")
-        return self._group
-
-    def _outcome(self, topic: str, lead: Callable[[], R | _Failure]) -> R | _Failure:
-        self._rounds[topic] += 1
-        key = f"{topic}/{self._rounds[topic]}"
-        if self.rank:
-            if not self._arrives([key], self.timeout):
-                raise self._timed_out(topic, "rank 0")
-            outcome: R | _Failure = self._get(key)
-            self._set(f"{key}/read/{self.rank}", None)
-            return outcome
+    @contextmanager
+    def _talking(self, topic: str) -> Iterator[Channel]:
+        """The channel, which is closed if the exchange ends halfway. The other ranks see that."""
+        world, channel = self._world, self._fixed or self._world.channel
         try:
-            outcome = lead()
+            if channel is None or (channel.is_closed and not self._fixed):
+                with self._hinting(topic):
+                    channel = world.channel = Channel(self._timeout)
+            yield channel
+            world.met_in.add(topic)
         except BaseException as error:
-            self._publish(topic, _Failure.of(error, 0))
+            if channel:
+                channel.close()
+            if isinstance(error, UnreachableError):
+                raise self._lost(topic, error) from error
             raise
-        self._publish(topic, outcome)
-        return outcome
 
-    def _publish(self, topic: str, outcome: object) -> None:
-        number = self._rounds[topic]
-        self._set(f"{topic}/{number}", outcome)
-        read = [f"{topic}/{number}/read/{rank}" for rank in range(1, self.size)]
-        # The store may live in this process, which must not exit before the others have read.
-        if self._joined.get(_family(topic)) and self._arrives(read, self.timeout):
-            self._forget([*read, f"{topic}/{number}"])
-        elif number > _KEPT_ROUNDS:
-            self._forget([f"{topic}/{number - _KEPT_ROUNDS}"])
-
-    def _gather(self, topic: str) -> list[Any]:
-        family, number = _family(topic), self._rounds[topic]
-        keys = [f"{topic}/{number}/{rank}" for rank in range(1, self.size)]
-        joined = self._joined.get(family)
-        if joined is False and number > 1:  # They may only have been late last time.
-            joined = self._arrives([f"{topic}/{number - 1}/1"], 0)
-        patience = self.timeout if joined else 0 if joined is False else _FIRST_WAIT
-        self._joined[family] = self._arrives(keys, min(patience, self.timeout))
-        if self._joined[family]:
-            results = [self._get(key) for key in keys]
-            self._forget(keys)
-            return results
-        if joined:
-            raise self._timed_out(topic, "every rank")
-        if joined is None:
-            warn(
-                f"Not every rank has called {family}(), so rank 0 goes on without the others and "
-                "their generators' state. If that is meant, pass distributed=False."
-            )
-        return [None] * len(keys)
-
-    def _arrives(self, keys: list[str], seconds: float) -> bool:
-        deadline, pause = time.monotonic() + seconds, 1e-4
-        while not self._ask("check", [f"ckptreg/{key}" for key in keys]):
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(pause)  # Polling, since a blocked `wait` would hold the store's one socket.
-            pause = min(pause * 1.3, 0.01)
-        return True
-
-    def _set(self, key: str, value: object) -> None:
-        self._ask("set", f"ckptreg/{key}", pickle.dumps(value))
-
-    def _get(self, key: str) -> Any:
-        # From this job's own processes, as with torch's `all_gather_object`; never from a file.
-        return pickle.loads(self._ask("get", f"ckptreg/{key}"))  # noqa: S301
-
-    def _forget(self, keys: list[str]) -> None:
-        for key in keys:
-            self._ask("delete_key", f"ckptreg/{key}")
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    @contextmanager
+    def _hinting(self, topic: str) -> Iterator[None]:
+        """Say what a long first wait is for: the other ranks may never make this call at all."""
+        if self.rank or topic in self._world.met_in or "." in topic:
+            yield
+            return
+        hint = f"Rank 0 is still waiting for the other ranks to call {topic}(). {_SAME_CALLS}"
+        timer = threading.Timer(_HINT_AFTER, warn, [hint])
+        timer.start()
         try:
-            return getattr(self._store, method)(*arguments)
-        except RuntimeError as error:
-            raise CheckpointError(f"Lost touch with the other ranks: {error}") from error
+            yield
+        finally:
+            timer.cancel()
 
-    def _timed_out(self, topic: str, whom: str) -> CheckpointError:
+    def _lost(self, topic: str, error: UnreachableError) -> CheckpointError:
+        whom = " and ".join(f"rank {rank}" for rank in error.ranks[:3]) or "the other ranks"
+        if error.timed_out:
+            return CheckpointError(
+                f"Rank {self.rank} waited {self._timeout:g} s for {whom} in {_call(topic)}. If a "
+                f"rank is only slow, raise timeout. {_SAME_CALLS}"
+            )
         return CheckpointError(
-            f"Rank {self.rank} waited {self.timeout:g} s for {whom} in {_family(topic)}(). Every "
-            "rank must make the same calls; for one that works alone, pass distributed=False."
+            f"Rank {self.rank} lost touch with {whom} in {_call(topic)}: {error}. A rank has died "
+            f"or has given up waiting, and its log says why. {_SAME_CALLS}"
         )
 
 
-def _family(topic: str) -> str:
+def _first_failure(reports: list[tuple[str, Any]]) -> _Failure | None:
+    first = reports[0][0]
+    for rank, (topic, _) in enumerate(reports):
+        if topic != first:
+            where = f"Rank 0 is in {_call(first)} while rank {rank} is in {_call(topic)}."
+            return _Failure(ConfigError, f"{where} {_SAME_CALLS}")
+    return next((result for _, result in reports if isinstance(result, _Failure)), None)
+
+
+def _call(topic: str) -> str:
     """The public call that a topic such as ``save.write`` is a part of."""
-    return topic.partition(".")[0]
-
-
-_WORLDS: WeakKeyDictionary[Any, _World] = WeakKeyDictionary()
+    return f"{topic.partition('.')[0]}()"

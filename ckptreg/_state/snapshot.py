@@ -2,63 +2,102 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ckptreg import _torch_private
-from ckptreg._formats.stored import map_leaves
-from ckptreg._state.shards import Block
+from ckptreg._formats.stored import leaves, map_leaves
+from ckptreg._formats.tensors import memory_key
+from ckptreg._state.shards import LocalShard
+
+_ALIGNMENT = 64
+_SMALL_SLAB = 2**21  # Bytes. A slab of this size is worth having however little it holds.
+_FULL_ENOUGH = 7 / 8
 
 
 class Snapshotter:
     """A snapshot is good until the next is taken."""
 
     def __init__(self) -> None:
-        self._buffers: list[torch.Tensor] = []
+        self._on_cpu: list[torch.Tensor] = []
+        self._pinned: list[torch.Tensor] = []
 
     def take(self, data: Any) -> Any:
-        sources: list[torch.Tensor] = []
-        seen: dict[Any, torch.Tensor] = {}
-
-        def buffered(value: Any) -> Any:
-            if type(value) is Block:
-                return replace(value, values=buffered(value.values))
-            if not isinstance(value, torch.Tensor):
-                return value
-            if value.layout != torch.strided or value.is_quantized:
-                return value.to("cpu", copy=True)
-            place = (value.data_ptr(), value.shape, value.stride(), value.dtype, value.device)
-            if place not in seen:  # Tied weights are copied once, and stay tied.
-                seen[place] = self._buffer(len(sources), value)
-                sources.append(value)
-            return seen[place]
-
+        """A copy of nested data with its tensors on the CPU. Tied tensors stay tied."""
+        found = (leaf.values if type(leaf) is LocalShard else leaf for leaf in leaves(data))
+        keyed = {id(t): (memory_key(t) or id(t), t) for t in found if isinstance(t, torch.Tensor)}
         with torch.inference_mode(False), torch.no_grad():
-            copy = map_leaves(data, buffered)
-            del self._buffers[len(sources) :]
-            self._copy(sources)
-        return copy
+            copies = self._copy(dict(keyed.values()))
+        shards: dict[LocalShard, LocalShard] = {}
 
-    def _buffer(self, position: int, like: torch.Tensor) -> torch.Tensor:
-        if position < len(self._buffers):
-            buffer = self._buffers[position]
-            if buffer.shape == like.shape and buffer.dtype == like.dtype:
-                return buffer
-        buffer = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
-        self._buffers[position : position + 1] = [buffer]
-        return buffer
+        def copied(value: Any) -> Any:
+            if type(value) is LocalShard:
+                return shards.setdefault(value, replace(value, values=copied(value.values)))
+            return copies[keyed[id(value)][0]] if isinstance(value, torch.Tensor) else value
 
-    def _copy(self, sources: list[torch.Tensor]) -> None:
-        devices = {source.device for source in sources}
-        if any(device.type not in ("cpu", "cuda") for device in devices):
-            for buffer, source in zip(self._buffers, sources, strict=True):
-                buffer.copy_(source)
-            return
-        # On the current stream, so after the work that made these values; and waited for, so that
-        # no other stream can change them under the copy.
-        _torch_private.copy_all(self._buffers, sources)
-        for device in devices:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
+        return map_leaves(data, copied)
+
+    def _copy(self, tensors: dict[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:
+        dense = {
+            k: t for k, t in tensors.items() if t.layout == torch.strided and not t.is_quantized
+        }
+        on_cpu = {key: tensor for key, tensor in dense.items() if tensor.device.type == "cpu"}
+        on_cuda = {key: tensor for key, tensor in dense.items() if tensor.is_cuda}
+        self._prepare(list(on_cpu.values()), list(on_cuda.values()))
+        _torch_private.copy_all(self._on_cpu, list(on_cpu.values()))
+        # These copies go on the current stream, so they follow the work that made the values. They
+        # are waited for, so that no other stream can change a value while it is being copied.
+        _torch_private.copy_all(self._pinned, list(on_cuda.values()))
+        for device in {tensor.device for tensor in on_cuda.values()}:
+            torch.cuda.current_stream(device).synchronize()
+        copies = dict(zip([*on_cpu, *on_cuda], [*self._on_cpu, *self._pinned], strict=True))
+        return copies | {k: t.to("cpu", copy=True) for k, t in tensors.items() if k not in copies}
+
+    def _prepare(self, on_cpu: list[torch.Tensor], on_cuda: list[torch.Tensor]) -> None:
+        """Make a buffer for each tensor, unless the last snapshot has left one that fits."""
+        del self._on_cpu[len(on_cpu) :]
+        for position, tensor in enumerate(on_cpu):
+            if position == len(self._on_cpu) or _form(self._on_cpu[position]) != _form(tensor):
+                self._on_cpu[position : position + 1] = [torch.empty_like(tensor, device="cpu")]
+        if list(map(_form, self._pinned)) != list(map(_form, on_cuda)):
+            self._pinned = []  # First, so that torch can use their memory for the new ones.
+            self._pinned = packed_buffers(on_cuda, pin_memory=True)
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype
+
+
+def packed_buffers(tensors: Sequence[torch.Tensor], *, pin_memory: bool) -> list[torch.Tensor]:
+    """A CPU buffer like each tensor, cut from slabs whose sizes are powers of two.
+
+    torch rounds every pinned allocation up to a power of two, so a buffer for each tensor could
+    take twice the state's size. A tensor that fills no slab well gets ordinary memory, to which
+    copying is slower but just as right.
+    """
+    sizes = [-(-t.numel() * t.element_size() // _ALIGNMENT) * _ALIGNMENT for t in tensors]
+    left = sorted((i for i, size in enumerate(sizes) if size), key=lambda i: -sizes[i])
+    buffers: dict[int, torch.Tensor] = {}
+    while left:
+        total, largest = sum(sizes[i] for i in left), sizes[left[0]]
+        capacity = 1 << max(total.bit_length() - 1, (largest - 1).bit_length())
+        offsets, used = {}, 0
+        for i in left:
+            if used + sizes[i] <= capacity:
+                offsets[i], used = used, used + sizes[i]
+        if capacity > _SMALL_SLAB and used < _FULL_ENOUGH * capacity:
+            del left[0]
+            continue
+        slab = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=pin_memory)
+        for i, offset in offsets.items():
+            like = torch.empty_like(tensors[i], device="meta")
+            elements = slab[offset : offset + sizes[i]].view(like.dtype)
+            buffers[i] = elements.as_strided(like.shape, like.stride())
+        left = [i for i in left if i not in offsets]
+    return [
+        buffers[i] if i in buffers else torch.empty_like(tensor, device="cpu")
+        for i, tensor in enumerate(tensors)
+    ]

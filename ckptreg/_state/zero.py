@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ckptreg._errors import ConfigError
+
 
 def inside(optimizer: Any) -> Any:
     """The ZeRO optimizer that this is or wraps, or None."""
@@ -14,8 +16,13 @@ def inside(optimizer: Any) -> Any:
 
 
 def gathered_state(optimizer: Any, *, many_ranks: bool) -> Any:
-    """All ranks' state on rank 0. One that saves alone must have consolidated it itself."""
+    """All ranks' state on rank 0. A rank that saves alone must have consolidated it itself."""
     zero = inside(optimizer)
+    if many_ranks and zero.world_size != torch.distributed.get_world_size():
+        raise ConfigError(
+            "A ZeroRedundancyOptimizer over only some of the ranks is not supported. Use an "
+            "ordinary optimizer on each rank, or shard the model with fully_shard."
+        )
     if not type(zero).state_dict.__module__.startswith("torch."):
         return optimizer.state_dict()  # mmengine's subclass consolidates in there.
     if many_ranks or zero.world_size == 1:

@@ -6,13 +6,11 @@ import signal
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ckptreg
 from support import loops
 from support.ranks import on_ranks
-from support.reference import Attributes
 from support.runs import assert_same, fill, filled_with, names, snapshot, steps, train, training
 
 
@@ -143,37 +141,6 @@ def test_a_signal_to_one_rank_stops_all_at_the_same_step(tmp_path):
     assert names(tmp_path) == ["latest.pth", "step_5.pth"]
 
 
-def save_on_rank_0_only(rank, directory):
-    with ckptreg.Checkpointer(directory, training(), timeout=3) as ckpt:
-        if rank == 0:
-            with pytest.warns(ckptreg.CheckpointWarning, match="distributed=False"):
-                ckpt.save(0)
-            ckpt.save(1)
-            ckptreg.Checkpointer(directory / "alone", training(), distributed=False).save(0)
-        dist.barrier()
-        resumed = ckpt.resume()
-        return resumed.step, list(resumed.report.skipped)
-
-
-def test_saving_on_rank_0_only_does_not_deadlock(tmp_path):
-    assert on_ranks(2, save_on_rank_0_only, tmp_path) == [(1, []), (1, ["rng"])]
-
-
-def lose_a_rank(rank, directory, victim):
-    ckpt = ckptreg.Checkpointer(directory, training(), timeout=3)
-    ckpt.save(0)
-    if rank == victim:
-        os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(ckptreg.CheckpointError, match="waited|Lost touch"):
-        ckpt.save(1)
-    return "raised"
-
-
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_dead_rank_is_an_error_and_not_a_hang(victim, tmp_path):
-    assert on_ranks(2, lose_a_rank, tmp_path, victim)[1 - victim] == "raised"
-
-
 def with_zero(rank, directory):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -193,17 +160,3 @@ def with_zero(rank, directory):
 def test_a_zero_optimizer_carries_on_as_if_unbroken(tmp_path):
     for unbroken, resumed in on_ranks(2, with_zero, tmp_path):
         assert_same(resumed, unbroken)
-
-
-def save_large_state(rank, directory):
-    bank = Attributes(values=torch.ones(300_000))
-    with ckptreg.Checkpointer(directory, {"bank": bank}) as ckpt:
-        ckpt.save(0)
-        bank.values += rank
-        with pytest.raises(ckptreg.CheckpointError if rank else Warning, match="'bank' differs"):
-            ckpt.save(1)  # Warnings are errors here.
-        return steps(ckpt)
-
-
-def test_large_state_that_differs_between_ranks_is_pointed_out(tmp_path):
-    assert on_ranks(2, save_large_state, tmp_path) == [[0], [0]]

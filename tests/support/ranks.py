@@ -59,6 +59,7 @@ def _main(rank, size, port, job, sender):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
     os.environ["LOCAL_RANK"] = "0"  # As with one process on each of several nodes.
     torch.set_num_threads(1)
+    torch.manual_seed(0)  # So that models which the ranks build alike are replicas.
     warnings.simplefilter("error", ckptreg.CheckpointWarning)
     timeout = datetime.timedelta(seconds=120)
     try:

@@ -1,0 +1,149 @@
+"""Messages between rank 0 and each other rank, over a gloo group that only ckptreg uses.
+
+The group needs no device and cannot get mixed up with training's collectives. It carries tagged
+sends and receives, since collectives must be issued in one order on all ranks, and a background
+save runs beside the main thread's calls.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeoutError
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ckptreg import _torch_private
+
+_GRACE = 2.0  # Seconds that the connecting thread gets to report its own timeout.
+_UNUSED_TAG = 2**31 - 1
+
+
+class UnreachableError(Exception):
+    """Some ranks have died or have not answered in time. ``ranks`` is empty if it is not known."""
+
+    def __init__(self, ranks: Iterable[int], deadline: float, cause: object = "") -> None:
+        super().__init__(str(cause).partition("\n")[0])
+        self.ranks, self.timed_out = sorted(ranks), time.monotonic() >= deadline
+
+
+class Channel:
+    """A connection of all ranks. Making one waits for them all. Timeouts are in seconds."""
+
+    def __init__(self, timeout: float) -> None:
+        self.is_closed, deadline = False, time.monotonic() + timeout
+        # The ranks meet through torch's store, whose calls never return while the process that
+        # hosts it is frozen. So they are made on a thread that can be left behind.
+        group: Future[Any] = Future()
+        threading.Thread(target=_connect, args=[group, deadline], daemon=True).start()
+        try:
+            self._group = group.result(timeout + _GRACE)
+        except (FutureTimeoutError, RuntimeError) as error:
+            raise UnreachableError([], deadline, error) from error
+
+    def send(self, messages: Mapping[int, bytes], tag: int, timeout: float) -> None:
+        """Send each of these ranks its message."""
+        bodies = {data: _tensor(bytearray(data)) for data in set(messages.values())}
+        sizes = {rank: torch.tensor([len(data)], device="cpu") for rank, data in messages.items()}
+        deadline = time.monotonic() + timeout
+        for tensors in (sizes, {rank: bodies[data] for rank, data in messages.items()}):
+            _transfer(self._group.send, tensors, tag, deadline)
+
+    def receive(self, ranks: Iterable[int], tag: int, timeout: float) -> list[bytearray]:
+        """One message from each of these ranks."""
+        sizes = {rank: torch.zeros(1, dtype=torch.int64, device="cpu") for rank in ranks}
+        deadline = time.monotonic() + timeout
+        _transfer(self._group.recv, sizes, tag, deadline)
+        messages = {rank: bytearray(int(size)) for rank, size in sizes.items()}
+        _transfer(self._group.recv, {r: _tensor(m) for r, m in messages.items()}, tag, deadline)
+        return list(messages.values())
+
+    def close(self) -> None:
+        """End all transfers with this rank, so that no other rank goes on waiting for it."""
+        if self.is_closed:
+            return
+        self.is_closed = True
+        # gloo has no call for this, but it closes all its connections when a wait runs out. So
+        # wait for a message that nobody sends. That fails at once where a connection is down.
+        for rank in set(range(self._group.size())) - {self._group.rank()}:
+            with suppress(UnreachableError):
+                self.receive([rank], _UNUSED_TAG, 0)
+
+
+def _transfer(start: Any, tensors: Mapping[int, torch.Tensor], tag: int, deadline: float) -> None:
+    """Start a transfer with each rank, and then wait for them all."""
+    started, rank = {}, 0
+    try:
+        for rank, tensor in tensors.items():
+            started[rank] = start([tensor], rank, tag)
+        for rank in started:
+            started[rank].wait(_time_left(deadline))
+    except RuntimeError as error:
+        raise UnreachableError([rank], deadline, error) from error
+
+
+def _tensor(data: bytearray) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _time_left(deadline: float) -> timedelta:
+    # gloo counts in whole milliseconds, and takes zero to mean "no limit".
+    return timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002)
+
+
+def _connect(group: Future[Any], deadline: float) -> None:
+    try:
+        rank, size = dist.get_rank(), dist.get_world_size()
+        store = dist.PrefixStore("ckptreg", _torch_private.default_store())
+        name = _join(store, rank, deadline) if rank else _invite(store, size, deadline)
+        # Not `new_group`: a call that only some ranks make would spoil the names of later groups.
+        gloo = dist.ProcessGroupGloo  # type: ignore[attr-defined]
+        group.set_result(gloo(dist.PrefixStore(name, store), rank, size, _time_left(deadline)))
+    except BaseException as error:  # The waiting thread raises it.
+        group.set_exception(error)
+
+
+# torchrun keeps its store when it restarts the workers, with all the keys of the earlier attempt.
+# So each rank makes up a token, and trusts only keys that are named after a token of this attempt.
+
+
+def _invite(store: Any, size: int, deadline: float) -> str:
+    """On rank 0: give every rank the new group's name, and wait until all have confirmed it."""
+    name, invited, missing = uuid.uuid4().hex, set(), set(range(1, size))
+    while missing := {rank for rank in missing if not store.check([f"{name}/joined/{rank}"])}:
+        for rank in missing:
+            if store.check([key := f"token/{rank}"]):
+                token = store.get(key).decode()
+                if token not in invited:
+                    store.set(f"{token}/group", name)
+                    invited.add(token)
+        _pause(missing, deadline)
+    store.set(f"{name}/complete", "yes")
+    return name
+
+
+def _join(store: Any, rank: int, deadline: float) -> str:
+    """On another rank: ask for the group's name, and wait until all ranks have it."""
+    token, name = uuid.uuid4().hex, ""
+    store.set(f"token/{rank}", token)
+    while not (name and store.check([f"{name}/complete"])):
+        # Rank 0 may give up on one name and offer another while this rank waits.
+        if store.check([key := f"{token}/group"]) and name != (new := store.get(key).decode()):
+            name = new
+            store.set(f"{name}/joined/{rank}", "yes")
+        _pause([] if name else [0], deadline)
+    return name
+
+
+def _pause(missing: Iterable[int], deadline: float) -> None:
+    # The store is polled, since its own `wait` would block it for the process's other threads.
+    if time.monotonic() >= deadline:
+        raise UnreachableError(missing, deadline)
+    time.sleep(0.001 + dist.get_world_size() / 5000)

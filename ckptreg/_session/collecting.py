@@ -1,0 +1,166 @@
+"""The steps by which all ranks put one checkpoint together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ckptreg._errors import ConfigError
+from ckptreg._formats import detect, sharded
+from ckptreg._formats.blob import Blob
+from ckptreg._formats.encoding import EmptyBytes, Encoded
+from ckptreg._formats.stored import map_leaves
+from ckptreg._run.draft import Draft
+from ckptreg._run.header import KEY, PER_RANK_FORMAT
+from ckptreg._session.comparing import Content, Differences, Holdings, Joined, Outline
+from ckptreg._session.merging import Key, Merger, Orders, Report
+from ckptreg._session.ranks import Ranks
+from ckptreg._session.sharding import Place, check_parts, torch_metadata, write_part
+from ckptreg._state.shards import LocalShard
+from ckptreg._storage.store import Store
+
+
+class Collection:
+    """One save's state on all ranks. Every rank calls ``collect``, and rank 0 then ``write``."""
+
+    def __init__(
+        self, ranks: Ranks, store: Store, draft: Draft, entries: dict[str, Any], holdings: Holdings
+    ) -> None:
+        self._ranks, self._store, self._draft = ranks, store, draft
+        self._entries, self._holdings = entries, holdings
+        self._staging = store.staging(draft.file.name, draft.header.id)
+        self._hidden = self._staging != draft.file.name  # In an object store it is not.
+        self._received: dict[Key, Any] = {}
+        self._places: dict[Key, Place] = {}
+        self._is_staged = False
+        self.folder = False
+
+    def collect(self, *, expect_replicas: bool) -> bool:
+        """Find what the ranks hold of their own, and get it to rank 0 or into their parts.
+
+        With ``expect_replicas``, rank 0 writes the file under a hidden name while the large
+        tensors are being compared, so that plain DDP does not wait for the comparison. If they
+        differ after all, the file is dropped. Gives False in that case.
+        """
+        hopeful = expect_replicas and self._hidden
+        if hopeful and self._compare(defer=True) and self._stage_while_comparing():
+            return True
+        if hopeful:
+            self.discard()
+        self._compare(defer=False)
+        return not hopeful
+
+    def write(self, name: str) -> None:
+        """Put the checkpoint in place."""
+        store, staging = self._store, self._staging
+        if self._is_staged:
+            store.move_file(staging, name)
+            return
+        data = self._data()
+        encoded = Encoded(data)
+        if not self.folder:
+            store.write(name, encoded, encoded.size_hint)
+            return
+        parts = {part for part, _, _ in self._places.values()}
+        check_parts(store, staging, parts)
+        # torch knows only one value for each name, so it would take rank 0's for all the ranks'.
+        if self._outline.shards and not self._merger.per_rank:
+            entries = {key: value for key, value in data.items() if key != KEY}
+            store.write(f"{staging}/.metadata", [torch_metadata(entries)])
+        store.write(f"{staging}/{sharded.MANIFEST}", encoded, encoded.size_hint)
+        store.move(staging, name, folder=True)
+        store.keep_only(name, parts)
+
+    def discard(self) -> None:
+        """Remove whatever has been written under the hidden name."""
+        if self._hidden and self._ranks.rank == 0:
+            self._store.delete(self._staging)
+
+    def _compare(self, *, defer: bool) -> bool:
+        """Gives False, with nothing written, if the tensors that were put off are needed."""
+        ranks, header = self._ranks, self._draft.header
+
+        def outline() -> None:
+            self._outline = Outline(self._holdings.trees, ranks.rank, defer=defer)
+
+        def report() -> Report:
+            own = self._outline.trees if ranks.rank else {}
+            differences = Differences.between(first, own, self._holdings)
+            rng = (header.ranks[0] or {})["rng"]
+            return Report(
+                differences, replace(self._holdings, trees={}), header.state["notes"], rng
+            )
+
+        def merge(reports: list[Report]) -> Orders | None:
+            self._merger = Merger(self._outline, reports)
+            return self._merger.orders()
+
+        first = ranks.agree("save.outline", outline, lambda _: self._outline.trees)
+        orders = ranks.agree("save.compare", report, merge)
+        if orders:
+            self.folder = orders.folder
+            ranks.agree(
+                "save.deliver", lambda: self._deliver(orders), partial(self._receive, orders)
+            )
+        return orders is not None
+
+    def _deliver(self, orders: Orders) -> tuple[bytes, list[Place]]:
+        rank, tensors = self._ranks.rank, self._outline.tensors
+        sent, written = ([tensors[key] for key in o[rank]] for o in (orders.send, orders.write))
+        part = f"{self._draft.header.id[:12]}_{rank}.distcp"
+        places = write_part(self._store, self._staging, part, written)
+        return b"".join(map(bytes, Encoded(sent))) if sent else b"", places
+
+    def _receive(self, orders: Orders, deliveries: list[tuple[bytes, list[Place]]]) -> None:
+        for rank, (sent, places) in enumerate(deliveries):
+            tensors = detect.parse(Blob.of(sent, f"rank {rank}'s state")).data if sent else []
+            self._received.update(zip(orders.send[rank], tensors, strict=True))
+            self._places.update(zip(orders.write[rank], places, strict=True))
+
+    def _stage_while_comparing(self) -> bool:
+        def digests() -> Any:
+            if self._ranks.rank:
+                return self._outline.deferred_digests()
+            with ThreadPoolExecutor(1) as pool:
+                try:
+                    result: Callable[[], Any] = pool.submit(self._outline.deferred_digests).result
+                except RuntimeError:  # No thread starts at exit, or past a limit on processes.
+                    result = self._outline.deferred_digests
+                encoded = Encoded(self._data())
+                self._store.write(self._staging, encoded, encoded.size_hint)
+                return result()
+
+        self._is_staged = self._ranks.agree(
+            "save.confirm", digests, lambda found: all(d.items() <= found[0].items() for d in found)
+        )
+        return self._is_staged
+
+    def _data(self) -> dict[str, Any]:
+        """The file's or the manifest's content, with a tensor or a table for each stand-in."""
+        header = {**self._draft.header.dump(), "ranks": self._merger.ranks()}
+        if per_rank := self._merger.per_rank:
+            header.update(format=PER_RANK_FORMAT, state={**header["state"], "per_rank": per_rank})
+        data: dict[str, Any] = map_leaves({**self._entries, KEY: header}, self._stored)
+        return data
+
+    def _stored(self, value: Any) -> Any:
+        if type(value) is LocalShard:
+            if value not in self._outline.shards:
+                raise ConfigError(
+                    "A hook has added a DTensor that is in no object of the state, so the other "
+                    "ranks' shards of it are unknown. Add its owner to the state, or gather it."
+                )
+            value = self._merger.join(self._outline.shards[value])
+        if type(value) is Content:
+            for tensors in (self._outline.tensors, self._received):
+                if value.key in tensors:
+                    return tensors[value.key]
+            # A tensor that belongs to one rank is stored as a sharded one with a single shard.
+            value = Joined(value.dtype, value.shape, {(0,) * len(value.shape): value})
+        if type(value) is Joined:
+            shards = [(at, c.shape, *self._places[c.key]) for at, c in value.blocks.items()]
+            return sharded.table(value.dtype, value.shape, shards)
+        return EmptyBytes() if type(value) is bytes and not value else value
