@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ckptreg import _mmengine_scheme
 from ckptreg._errors import (
     CheckpointError,
     CheckpointWarning,
@@ -90,6 +91,9 @@ _LAZY = {
     "read": "ckptreg._session.loading",
     "read_weights": "ckptreg._session.loading",
 }
+
+
+_mmengine_scheme.register()
 
 
 def __getattr__(name: str) -> Any:
