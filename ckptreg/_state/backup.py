@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,11 +13,11 @@ from ckptreg import _torch_private
 from ckptreg._formats.stored import map_leaves
 from ckptreg._formats.tensors import memory_key
 from ckptreg._state.casts import same
-from ckptreg._state.objects import is_wrapper_tensor
+from ckptreg._state.objects import is_wrapper_tensor, refill
 from ckptreg._state.shards import local
 from ckptreg._state.wrappers import Unwrapped
 
-_CONTAINERS = (dict, list, set, deque, tuple)
+_CONTAINERS = frozenset([dict, OrderedDict, defaultdict, Counter, list, set, deque, tuple])
 
 
 class Backup:
@@ -42,7 +42,7 @@ class Backup:
                 self._tensors[id(value)] = (value, type(value), value.data)
                 pending.append(vars(value))  # A quantized subclass keeps its parts there.
                 self._copy(value)
-            elif isinstance(value, _CONTAINERS) and id(value) not in self._containers:
+            elif type(value) in _CONTAINERS and id(value) not in self._containers:
                 items = list(value.items() if isinstance(value, dict) else value)
                 self._containers[id(value)] = (value, items)
                 pending += value.values() if isinstance(value, dict) else items
@@ -51,9 +51,7 @@ class Backup:
         if not isinstance(value, torch.Tensor):
             # A quantized layer's packed weights are replaced by a load, and never written.
             return value if isinstance(value, torch.ScriptObject) else copy.deepcopy(value)
-        if torch.nn.parameter.is_lazy(value):
-            return None
-        if is_wrapper_tensor(local(value)) or value.is_meta:
+        if torch.nn.parameter.is_lazy(value) or is_wrapper_tensor(local(value)) or value.is_meta:
             return value
         view = local(value).detach()
         view = view if type(view) is torch.Tensor else view.as_subclass(torch.Tensor)
@@ -66,12 +64,7 @@ class Backup:
         # First without `load_state_dict`, which may be the very code that has just failed.
         self._put_back()
         live = self._module.state_dict()
-        changed = [
-            key
-            for key, value in self.state.items()
-            if not isinstance(live.get(key), torch.Tensor) or key.endswith("_extra_state")
-            if not same(live.get(key), value)
-        ]
+        changed = [key for key, value in self.state.items() if not same(live.get(key), value)]
         # What still differs is inside objects of the module's own, which only its code can reach.
         try:
             if not all(key.endswith("_extra_state") for key in changed):
@@ -89,7 +82,8 @@ class Backup:
     @torch.no_grad()
     def _put_back(self) -> None:
         for container, items in self._containers.values():
-            _refill(container, items)
+            if _has_changed(container, items):
+                refill(container, items)
         for tensor, kind, data in self._tensors.values():
             if type(tensor) is not kind:  # A lazy tensor changes its class when it gets a shape.
                 tensor.data, tensor.__class__ = data, kind
@@ -101,19 +95,11 @@ class Backup:
                     view.copy_(values)
 
 
-def _refill(container: Any, items: list[Any]) -> None:
-    """Give a container its old items. One that still has them may be read-only, so it is left."""
+def _has_changed(container: Any, items: list[Any]) -> bool:
+    now = list(container)
     if isinstance(container, dict):
-        now, old = [*container, *container.values()], [item[i] for i in (0, 1) for item in items]
-    else:
-        now, old = list(container), items
-    if len(now) != len(old) or any(a is not b for a, b in zip(now, old, strict=True)):
-        container.clear()
-        if isinstance(container, dict):
-            for key, value in items:
-                container[key] = value
-        else:
-            (container.update if isinstance(container, set) else container.extend)(items)
+        now, items = [*container, *container.values()], [item[i] for i in (0, 1) for item in items]
+    return len(now) != len(items) or any(a is not b for a, b in zip(now, items, strict=True))
 
 
 def _has_moved(tensor: torch.Tensor, data: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ from ckptreg._formats.tensors import memory_key
 from ckptreg._policy.report import FILLED, Action, KeyReport, Kind, LoadReport
 from ckptreg._policy.weights import Purpose
 from ckptreg._state import verdict
-from ckptreg._state.misfits import Misfit, lazy_shape, misfit
+from ckptreg._state.misfits import Misfit, lazy_shape, misfit, packed_misfit
 from ckptreg._state.nesting import Nesting, is_nest, tensors_in
 from ckptreg._state.objects import is_unused_lazy
 from ckptreg._state.remapping import Remapped
@@ -70,8 +70,11 @@ class Fit:
                 shape = lazy_shape(self.module.parts.get(owner), leaf)
             if key in self.weights.unusable and self.module:
                 found[key] = Misfit(self.weights.unusable[key], firm=True)
-            elif key in values and (problem := misfit(values[key], ours, shape)):
-                found[key] = problem
+            elif key in values:
+                packed = leaf == "_packed_params" or isinstance(ours, torch.ScriptObject)
+                value = values[key]
+                if problem := packed_misfit(value, ours) if packed else misfit(value, ours, shape):
+                    found[key] = problem
         # A lazy layer of which only some tensors have a shape fails in its first forward pass.
         for keys in lazy.values():
             if stuck := next((key for key in keys if key in found or key not in values), None):

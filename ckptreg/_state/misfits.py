@@ -30,9 +30,6 @@ class Misfit:
 
 def misfit(source: Any, target: Any, lazy_shape: Shape | None = None) -> Misfit | None:
     """Why ``target.copy_(source)`` would fail, or lose more than precision."""
-    if isinstance(source, tuple) and isinstance(target, tuple) and source and target:
-        # A quantized layer's weight and bias, packed together.
-        return misfit(source[0], target[0]) if getattr(target[0], "is_quantized", False) else None
     if not isinstance(target, torch.Tensor):
         return None
     lazy = torch.nn.parameter.is_lazy(target)
@@ -57,7 +54,22 @@ def misfit(source: Any, target: Any, lazy_shape: Shape | None = None) -> Misfit 
     return None
 
 
-def lazy_shape(layer: nn.Module, name: str) -> Shape | None:
+def packed_misfit(source: Any, target: Any) -> Misfit | None:
+    """The same for a quantized layer's packed weights, which replace the layer's unchecked."""
+    theirs, ours = (", ".join(map(str, _weight_shapes(value))) for value in (source, target))
+    reason = f"{theirs or 'empty'} in the file, but {ours} in the model"
+    return None if theirs == ours else Misfit(reason, f"{theirs} does not fit {ours}", firm=True)
+
+
+def _weight_shapes(packed: Any) -> list[Shape]:
+    if isinstance(packed, torch.ScriptObject):
+        return _weight_shapes(packed.__getstate__())
+    if isinstance(packed, list | tuple):
+        return [shape for part in packed for shape in _weight_shapes(part)]
+    return [tuple(packed.shape)] if is_tensor(packed) and len(packed.shape) > 1 else []
+
+
+def lazy_shape(layer: nn.Module | None, name: str) -> Shape | None:
     """What a lazy layer already knows of a tensor's shape. None stands for any size."""
     if isinstance(layer, nn.Linear):
         return {"weight": (layer.out_features, None), "bias": (layer.out_features,)}.get(name)

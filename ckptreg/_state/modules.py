@@ -75,6 +75,7 @@ class ModuleLoad:
             or any(is_wrapper_tensor(local(tensor)) for tensor in tensors.values())
         )
         self._state: dict[str, Any] = {}
+        self._shortfall: str | None = None
         for key in self.fit.having("missing"):
             owner, _, leaf = key.rpartition(".")
             old = self.weights.versions.get(owner, {}).get("version", 1) < 2
@@ -117,8 +118,18 @@ class ModuleLoad:
             self._warn_of_rounding()
 
     def attempt(self, undo: ExitStack) -> None:
+        if not self._is_ordinary:
+            self._load_with_own_code(undo)
+        if self.fit.having("missing", "mismatched", "kept"):
+            self._shortfall = self._verdict.shortfall()
+
+    def commit(self) -> None:
         if self._is_ordinary:
-            return
+            self._load(self._state)
+        if self._shortfall:
+            logger.warning("%s", printable(self._shortfall))
+
+    def _load_with_own_code(self, undo: ExitStack) -> None:
         backup = Backup(self._module)
         undo.callback(backup.restore)
         try:
@@ -133,12 +144,6 @@ class ModuleLoad:
         self._refuse_casts(watch.bad_casts | self.fit.nesting.bad_casts)
         self._refuse_save_only_keys(watch)
         self._verdict.enforce()
-
-    def commit(self) -> None:
-        if self._is_ordinary:
-            self._load(self._state)
-        if self.fit.having("missing", "mismatched", "kept") and (line := self._verdict.shortfall()):
-            logger.warning("%s", printable(line))
 
     def _load_what_it_takes(self, backup: Backup) -> Watch:
         """Offer the module's code the values that do not fit too, since it may resize them."""
@@ -200,7 +205,7 @@ class ModuleLoad:
         if unfilled := [
             name for name, _ in members if name not in stored or name not in self._target
         ]:
-            way_out += f" Allocating it empty would leave {listing(unfilled)} uninitialized."
+            way_out += f" Allocating it empty could leave {listing(unfilled)} uninitialized."
         elif len({id(tensor) for _, tensor in members}) == len(members):
             way_out += " Or call to_empty(device=...) on it, before you build its optimizer."
         raise MismatchError(

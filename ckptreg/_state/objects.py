@@ -10,10 +10,11 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import enum
+import inspect
 import sys
 import sysconfig
 import types
-from collections import ChainMap, UserDict
+from collections import ChainMap, UserDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -79,15 +80,20 @@ def take_apart(value: Any) -> Inert | None:
     reduced = value.__reduce_ex__(2)
     if kind is object or isinstance(reduced, str) or any(part is not None for part in reduced[3:]):
         return None
-    make, args, state = (*reduced, None)[:3]
+    make, args, state = reduced[0], reduced[1], reduced[2] if reduced[2:] else None
     if make is vars(copyreg)["__newobj__"] and args[0] is kind:
         return Inert(__inert__=name, args=list(args[1:]), state=state)
     return Inert(__inert__=name, args=list(args), state=state) if name in _VALUES else None
 
 
-def put_together(kind: Any, parts: Mapping[str, Any]) -> Any:
+def put_together(kind: Any, parts: Mapping[str, Any], twin: Mapping[str, Any] | None) -> Any:
     """The reverse of ``take_apart``. It also takes what ``torch.save`` stores for an object."""
-    args, state = parts.get("args", ()), parts.get("state")
+    args = parts.get("args", ())
+    state: Any = parts.get("state")
+    if kind is torch.ScriptObject and not (twin and state[1] == twin["state"][1]):
+        raise TypeError(f"its C++ class is {state[1]}")  # The state chooses that class by name.
+    if issubclass(kind, enum.Enum):
+        return kind(args[0])
     if issubclass(kind, torch.Tensor):
         return kind.__tensor_unflatten__(*args)
     if class_name(kind) in _NUMPY_GENERATORS:
@@ -99,8 +105,7 @@ def put_together(kind: Any, parts: Mapping[str, Any]) -> Any:
         if kind is random.RandomState:  # It also remembers half of a pair of normal samples.
             value.set_state(state)
         return value
-    called = class_name(kind) in _VALUES or issubclass(kind, enum.Enum)
-    value = kind(*args) if called else kind.__new__(kind, *args)
+    value = kind(*args) if class_name(kind) in _VALUES else kind.__new__(kind, *args)
     if state is not None and hasattr(kind, "__setstate__"):
         value.__setstate__(state)
     elif state is not None:
@@ -110,16 +115,50 @@ def put_together(kind: Any, parts: Mapping[str, Any]) -> Any:
     return value
 
 
-def convert(kind: Any, value: Any) -> Any:
+def attributes_of(container: Any) -> dict[str, Any]:
+    """The attributes that a subclass of dict, list or set has besides its items."""
+    found = getattr(container, "__dict__", {}) if isinstance(container, dict | list | set) else {}
+    mirrored = container if isinstance(container, dict) else ()  # As in an EasyDict.
+    return {name: value for name, value in found.items() if name not in mirrored}
+
+
+def convert(kind: Any, value: Any, twin: Any, attributes: Mapping[str, Any]) -> Any:
     """Turn plain data back into the enum member or the container that it was made from."""
-    if issubclass(kind, enum.Enum):
-        return kind(value)
     if kind is types.SimpleNamespace:
         return kind(**value)
-    result = kind(*value) if hasattr(kind, "_fields") else kind(value)
-    if len(result) != len(value):
-        raise TypeError("its constructor does not take its items")
+    if not issubclass(kind, dict | list | set):
+        return kind(*value) if hasattr(kind, "_fields") else kind(value)
+    # A constructor may take anything, so this goes as pickle does: attributes first, then items.
+    result = kind.__new__(kind)
+    if type(twin) is kind:
+        attributes = {**attributes_of(twin), **attributes}
+        if isinstance(twin, defaultdict):
+            result.default_factory = twin.default_factory
+    elif _needs_no_arguments(kind):
+        result = kind()
+    for name, attribute in attributes.items():
+        object.__setattr__(result, name, attribute)
+    refill(result, list(value.items() if isinstance(value, dict) else value))
     return result
+
+
+def refill(container: Any, items: list[Any]) -> None:
+    """Replace a mutable container's items. Those of a dict are given as pairs."""
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in items:
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _needs_no_arguments(kind: Any) -> bool:
+    if not inspect.isfunction(kind.__init__):
+        return True
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    return all(
+        p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
+    )
 
 
 def find_class(name: str) -> type | None:

@@ -22,19 +22,21 @@ from ckptreg import _torch_private
 from ckptreg._errors import ConfigError
 from ckptreg._formats.encoding import EmptyBytes
 from ckptreg._formats.stored import Inert
-from ckptreg._state.objects import class_name, is_wrapper_tensor, take_apart
+from ckptreg._state.objects import attributes_of, class_name, is_wrapper_tensor, take_apart
 from ckptreg._state.shards import is_sharded
 
 Path = tuple[Any, ...]
 
 _SAME = frozenset([str, float, bool, type(None), complex, torch.dtype, torch.device, torch.Size])
 _CONTAINERS = (Mapping, tuple, list, set, frozenset, bytearray, types.SimpleNamespace)
+_SIMPLE = (str, int, float, bool, type(None))
 _MAX_DEPTH = 100
 _MAX_BITS = 2000  # `weights_only` reads integers of up to 255 bytes.
 _LEFT_OUT = object()
 
 # In a note's path, this comes before a mapping's key or a set's member that was itself converted.
 KEY = "<key>"
+ATTRIBUTES = "<attributes>"
 FACTORIES = {
     kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, deque, Counter)
 }
@@ -44,6 +46,11 @@ def is_code(value: Any) -> bool:
     """Whether this is a part of the program, which a resume keeps, and not of its state."""
     kinds = (functools.partial, staticmethod, weakref.WeakMethod, type, logging.Logger)
     return inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, kinds)
+
+
+def function_name(value: Any) -> str | None:
+    value = value.func if isinstance(value, functools.partial) else value
+    return getattr(value, "__name__", None) if inspect.isroutine(value) else None
 
 
 def describe(path: Path) -> str:
@@ -80,7 +87,7 @@ class Flattener:
         if kind is dict or kind is OrderedDict or kind is Inert:
             return self._mapping(value, path)
         if id(value) in self._saved and path[1:] and path[0] in self._state:
-            return self._leave_out(path)
+            return self._leave_out(value, path)
         if kind.__module__.startswith("omegaconf."):  # Unresolved, as it was written.
             self._note(path, "class", class_name(kind))
             return self.plain(sys.modules["omegaconf"].OmegaConf.to_container(value), path)
@@ -89,6 +96,10 @@ class Flattener:
             self._note(path, "defaultdict", next(known, value.default_factory and "other"))
         elif kind not in (list, tuple, set, Counter) and isinstance(value, _CONTAINERS):
             self._note(path, "class", class_name(kind))
+            # Other attributes, such as a config's link to its parent, are taken from the live one.
+            simple = {k: v for k, v in attributes_of(value).items() if type(v) in _SIMPLE}
+            if simple:
+                self._note((*path, ATTRIBUTES), "attributes", simple)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if isinstance(value, list | tuple | deque):
@@ -165,7 +176,7 @@ class Flattener:
         # As torch does for its own schedulers, the optimizer that an object drives is left out.
         driven = isinstance(value, torch.optim.Optimizer) and path[-1] == "optimizer"
         if in_state and (is_code(value) or driven):
-            return self._leave_out(path)
+            return self._leave_out(value, path)
         if not in_state and not isinstance(value, type):  # A config, which only people read.
             if dataclasses.is_dataclass(value):
                 fields = dataclasses.fields(value)
@@ -192,8 +203,8 @@ class Flattener:
         self._note(path, "object")
         return self._mapping(parts, path)
 
-    def _leave_out(self, path: Path) -> Any:
-        self._note(path, "function")
+    def _leave_out(self, value: Any, path: Path) -> Any:
+        self._note(path, "function", function_name(value))
         return _LEFT_OUT
 
     def _numpy(self, value: Any, path: Path) -> Any:

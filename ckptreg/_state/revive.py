@@ -18,10 +18,11 @@ from ckptreg._errors import CheckpointError, MismatchError, warn
 from ckptreg._formats.stored import Inert, StoredTensor
 from ckptreg._formats.tensors import TensorReader
 from ckptreg._state import objects
-from ckptreg._state.plain import FACTORIES, KEY, Path, describe, is_code
+from ckptreg._state.plain import ATTRIBUTES, FACTORIES, KEY, Path, describe, function_name, is_code
 from ckptreg._state.shards import is_sharded, sharded_like
 
 ABSENT: Any = object()
+_NO_CLASS = "can be rebuilt only if the live state has one in the same place"
 
 
 class Unrevivable(MismatchError):
@@ -50,7 +51,7 @@ class Reviver:
     def revive(self, stored: Any, live: Any, path: Path) -> Any:
         kind, detail = self._notes.get(path, (None, None))
         if kind == "function":
-            return None if live is ABSENT else live
+            return self._function(None if live is ABSENT else live, path)
         if isinstance(stored, Inert):
             return self._object(stored, live, path)
         if isinstance(stored, dict):
@@ -63,7 +64,7 @@ class Reviver:
             return sharded_like(live, stored, self.reader)
         else:
             value = stored if type(stored) in (int, float, str) else self.reader.load(stored)
-        if kind == "class":
+        if kind == "class" and detail != "defaultdict":  # Older files note that as a class.
             return self._instance(value, live, path, str(detail))
         return _converted(value, live, kind, detail)
 
@@ -79,8 +80,8 @@ class Reviver:
         result = type(stored)()
         if isinstance(live, defaultdict):
             result = defaultdict(live.default_factory)
-        elif kind == "defaultdict":
-            result = defaultdict(FACTORIES.get(factory))
+        elif kind == "defaultdict" or factory == "defaultdict":
+            result = defaultdict(FACTORIES.get(str(factory)))
             if factory and factory not in FACTORIES:
                 self._warn_once("factory", f"{describe(path)} comes back with no default_factory.")
         elif isinstance(stored, OrderedDict):
@@ -93,8 +94,19 @@ class Reviver:
             result[own] = self.revive(item, twin, (*path, key))
         for key in self._left_out.get(path, ()):
             if key in twins:
-                result[key] = twins[key]
+                result[key] = self._function(twins[key], (*path, key))
         return result
+
+    def _function(self, live: Any, path: Path) -> Any:
+        """No file holds code, so the live function stays, even if the run had another."""
+        name = self._notes[path][1]
+        if name and name != function_name(live):
+            self._warn_once(
+                describe(path),
+                f"{describe(path)} was the function {name!r} when {self.name} was saved, and stays "
+                f"{function_name(live) or live!r}. If training sets it, set it before the resume.",
+            )
+        return live
 
     def _key(self, key: Any, live: Any, path: Path) -> Any:
         """A mapping's key or a set's member, which may have been an enum's member or a path."""
@@ -113,13 +125,12 @@ class Reviver:
                 return value
             if "." in name:
                 raise self._refusal(path, name, _NO_CLASS)
-            kind = None
-        if kind is None or (kind is defaultdict and "." not in name):
             # Older files give a class without its module, which may not be enough to find it.
             self._warn_once(name, f"{describe(path)} was a {name}, and comes back as plain data.")
             return value
+        _, attributes = self._notes.get((*path, ATTRIBUTES), (None, {}))
         try:
-            return objects.convert(kind, value)
+            return objects.convert(kind, value, live, attributes)
         except Exception as error:
             raise self._refusal(path, name, f"refused the stored value ({error!r})") from error
 
@@ -146,7 +157,7 @@ class Reviver:
             twin = objects.take_apart(live) if has_twin else None
             if has_twin and twin is None and not objects.may_put_together(kind, ours=False):
                 raise TypeError("it has its own way of being pickled")
-            value = objects.put_together(kind, self._mapping(stored, twin, path))
+            value = objects.put_together(kind, self._mapping(stored, twin, path), twin)
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:
@@ -165,9 +176,6 @@ class Reviver:
         if topic not in self._told:
             self._told.add(topic)
             warn(message)
-
-
-_NO_CLASS = "can be rebuilt only if the live state has one in the same place"
 
 
 def _converted(value: Any, live: Any, kind: str | None, detail: Any) -> Any:

@@ -152,7 +152,8 @@ class Verdict:
 
     def _rename_advice(self) -> str | None:
         """A rename that has been tried, and with which the load fills more and goes ahead."""
-        trial, rules = self.fit, {}
+        trial = self.fit
+        rules: dict[str, str] = {}
         names = {key: key for key in self.fit.weights.values}
         while len(rules) < _MAX_RULES and (rule := _next_rule(trial)) and rule[0] not in rules:
             moved = {key: re.sub(*rule, name) for key, name in names.items()}

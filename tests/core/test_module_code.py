@@ -185,6 +185,12 @@ def test_state_inside_a_modules_own_object_is_rolled_back():
     ckptreg.load_weights(model, model.state_dict() | {"_extra_state": {"count": 5}}, dry_run=True)
     assert model.counter.count == 0
 
+    model = Editing(lambda module, state: setattr(module.counter, "count", int(state.pop("n"))))
+    model.counter = Counter()
+    model.state_dict = lambda: {"n": torch.tensor(model.counter.count)}
+    assert not ckptreg.load_weights(model, {"n": torch.tensor(5)}, dry_run=True).missing
+    assert model.counter.count == 0
+
 
 @pytest.mark.parametrize("coded", [False, True])
 @pytest.mark.parametrize("dry_run", [False, True])
@@ -240,6 +246,9 @@ def test_a_quantized_head_keeps_its_size():
         ckptreg.load_weights(model, source)
     ckptreg.load_weights(model, source, plugins=["drop_mismatched"])
     assert outputs(model).shape[-1] == 2
+    wider = quantization.quantize_dynamic(nn.ModuleDict({"rnn": nn.LSTM(3, 4)})).state_dict()
+    with pytest.raises(ckptreg.MismatchError, match=r"\(16, 3\), \(16, 4\) in the file"):
+        ckptreg.load_weights(model, model.state_dict() | wider)
 
 
 @pytest.mark.parametrize("options", [{"strict": False}, {"plugins": ["drop_mismatched"]}])

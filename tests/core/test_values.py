@@ -110,6 +110,15 @@ class Table(dict):
     pass
 
 
+class Recent(list):
+    def __init__(self, limit):
+        super().__init__(range(limit))
+        self.limit = limit
+
+    def __repr__(self):
+        return f"{self.limit} of {list(self)}"
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Record:
     phase: Phase
@@ -129,6 +138,7 @@ class Tracker:
     "make",
     [
         Phase,
+        Recent,
         lambda n: {Phase(n): {pathlib.Path(f"{n}"): n}},
         lambda n: frozenset([Phase(n)]),
         lambda n: [Point(n, Point(n, n))],
@@ -186,6 +196,12 @@ def test_an_object_of_another_class_does_not_stay_in_silence(tmp_path):
     torch.save({"x": {"value": Tracker(1)}}, tmp_path / "step_0.pth")
     with pytest.raises(ckptreg.MismatchError, match=r"x\['value'\] .* is a .*Tracker"):
         resume(tmp_path, {"x": Attributes(value="another")})
+
+
+def test_a_function_that_training_replaced_is_pointed_out(tmp_path):
+    save(tmp_path, {"x": Attributes(curve=math.cos)})
+    with pytest.warns(ckptreg.CheckpointWarning, match="was the function 'cos'.* stays 'sin'"):
+        resume(tmp_path, {"x": Attributes(curve=math.sin)})
 
 
 @pytest.mark.parametrize("value", [threading.Lock(), object(), iter([1]), nn.Linear(1, 1)])
