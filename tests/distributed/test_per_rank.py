@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import shutil
+import warnings
 import zlib
 from pathlib import Path
 
@@ -245,6 +246,7 @@ class Alarm:
 
 def diverge_on_rank_1(rank, directory):
     marks = []
+    warnings.filterwarnings("ignore", ".* is marked")
     for background in (False, True):
         state, alarm = stage(rank, True, width=2), Alarm()
         path = directory / str(background)

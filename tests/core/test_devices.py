@@ -1,0 +1,121 @@
+"""Devices other than the CPU. There is no GPU here, so CPU generators stand in for theirs."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import ckptreg
+from ckptreg._state.snapshot import packed_buffers
+from support.runs import assert_same, python, training
+
+
+class Gpus:
+    """The calls of `torch.cuda` or `torch.xpu`, which queue their work until the backend starts."""
+
+    def __init__(self, monkeypatch, kind, *, count=2, current=0, started=True):
+        self.generators = [torch.Generator().manual_seed(number) for number in range(count)]
+        self.started, self.queued, self.queued_seed = started, [], None
+        calls = {
+            "is_available": lambda: True,
+            "is_initialized": lambda: self.started,
+            "init": self.start,
+            "device_count": lambda: count,
+            "current_device": lambda: current,
+            "get_rng_state_all": lambda: [each.get_state() for each in self.generators],
+            "set_rng_state": self.set_state,
+        }
+        for name, call in calls.items():
+            monkeypatch.setattr(getattr(torch, kind), name, call)
+
+    def set_state(self, state, device):
+        if self.started:
+            self.generators[device].set_state(state)
+        else:
+            self.queued.append((state, device))
+
+    def start(self):
+        if not self.started:
+            self.started = True
+            for call in self.queued:
+                self.set_state(*call)
+            for generator in self.generators:  # torch runs a queued seed after all other calls.
+                generator.manual_seed(7)
+
+    def draw(self, device):
+        self.start()
+        return torch.rand(3, generator=self.generators[device])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in ("cuda", "xpu") if hasattr(torch, kind)])
+@pytest.mark.parametrize(
+    "later", [{"current": 1}, {"current": 0}, {"count": 1}, {"current": 2, "count": 4}]
+)
+@pytest.mark.parametrize("started", [True, False])
+def test_a_generator_follows_the_job_to_another_gpu(kind, later, started, monkeypatch, tmp_path):
+    state, gpus = {"model": nn.Linear(2, 2)}, Gpus(monkeypatch, kind, current=1)
+    gpus.draw(1)
+    with ckptreg.Checkpointer(tmp_path, state) as ckpt:
+        ckpt.save(0)
+        expected = gpus.draw(1)
+        gpus = Gpus(monkeypatch, kind, started=started, **later)
+        ckpt.resume()
+    assert_same(gpus.draw(later.get("current", 0)), expected)
+
+
+def test_the_mps_generator_is_saved(monkeypatch, tmp_path):
+    generator, state = torch.Generator(), training()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", generator.get_state)
+    monkeypatch.setattr(torch.mps, "set_rng_state", generator.set_state)
+    with ckptreg.Checkpointer(tmp_path, state) as ckpt:
+        ckpt.save(0)
+        expected = torch.rand(3, generator=generator)
+        ckpt.resume()
+        assert_same(torch.rand(3, generator=generator), expected)
+        monkeypatch.undo()
+        with pytest.warns(ckptreg.CheckpointWarning, match="used mps.*not exact"):
+            ckpt.resume()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_snapshot_buffers_are_separate_and_waste_little_to_torchs_rounding(seed):
+    chance = random.Random(seed)  # noqa: S311
+    # Sizes just over a power of two are the worst for torch's pinned allocator.
+    counts = [2 ** chance.randrange(19) + 1 for _ in range(chance.randrange(1, 60))]
+    tensors = [torch.full((n, 2), i, dtype=torch.int32).t() for i, n in enumerate(counts)]
+    tensors += [torch.ones(()), torch.ones(0, 3), torch.ones(3, dtype=torch.bool)]
+    buffers = packed_buffers(tensors, pin_memory=False)
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        buffer.copy_(tensor)
+    assert_same(buffers, tensors)
+    storages = {buffer.untyped_storage().data_ptr(): buffer for buffer in buffers}
+    sizes = [buffer.untyped_storage().nbytes() for buffer in storages.values()]
+    needed = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    assert sum(sizes) <= needed * 8 / 7 + 2**21
+
+
+def test_nearly_all_of_a_transformers_state_fits_the_slabs():
+    with torch.device("meta"):
+        tensors = list(nn.TransformerEncoderLayer(96, 2, 384).parameters()) * 12 * 3
+    buffers = packed_buffers(tensors, pin_memory=False)
+    alone = [b.numel() for b in buffers if b.untyped_storage().nbytes() == 4 * b.numel()]
+    assert sum(alone) < 0.05 * sum(tensor.numel() for tensor in tensors)
+
+
+LAZY = """
+import sys, torch, torch._lazy.ts_backend, ckptreg
+torch._lazy.ts_backend.init()
+model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+expected = {key: value.clone() for key, value in model.state_dict().items()}
+with ckptreg.Checkpointer(sys.argv[1], {"model": model.to("lazy")}, background=True) as ckpt:
+    path = ckpt.save(0).path
+stored = ckptreg.read(path)["model"]
+assert all(torch.equal(stored[key], value) for key, value in expected.items())
+"""
+
+
+@pytest.mark.slow
+def test_a_snapshot_keeps_tensors_apart_on_a_device_without_pointers(tmp_path):
+    python(LAZY, tmp_path)
