@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeoutError
 from contextlib import suppress
@@ -24,6 +24,9 @@ from ckptreg import _torch_private
 
 _GRACE = 2.0  # Seconds that the connecting thread gets to report its own timeout.
 _UNUSED_TAG = 2**31 - 1
+# A receiver must know a transfer's size. So the first has this many bytes: the message's length,
+# and as much of the message as fits. A second transfer carries any rest.
+_HEAD = 2**14
 
 
 class UnreachableError(Exception):
@@ -48,22 +51,22 @@ class Channel:
         except (FutureTimeoutError, RuntimeError) as error:
             raise UnreachableError([], deadline, error) from error
 
-    def send(self, messages: Mapping[int, bytes], tag: int, timeout: float) -> None:
-        """Send each of these ranks its message."""
-        bodies = {data: _tensor(bytearray(data)) for data in set(messages.values())}
-        sizes = {rank: torch.tensor([len(data)], device="cpu") for rank, data in messages.items()}
+    def send(self, ranks: Collection[int], message: bytes, tag: int, timeout: float) -> None:
+        """Send one message to each of these ranks."""
+        data = bytearray(len(message).to_bytes(8, "little") + message).ljust(_HEAD, b"\0")
         deadline = time.monotonic() + timeout
-        for tensors in (sizes, {rank: bodies[data] for rank, data in messages.items()}):
-            _transfer(self._group.send, tensors, tag, deadline)
+        for piece in _tensor(data).tensor_split([_HEAD]):
+            if len(piece):
+                _transfer(self._group.send, dict.fromkeys(ranks, piece), tag, deadline)
 
-    def receive(self, ranks: Iterable[int], tag: int, timeout: float) -> list[bytearray]:
+    def receive(self, ranks: Collection[int], tag: int, timeout: float) -> list[bytearray]:
         """One message from each of these ranks."""
-        sizes = {rank: torch.zeros(1, dtype=torch.int64, device="cpu") for rank in ranks}
-        deadline = time.monotonic() + timeout
-        _transfer(self._group.recv, sizes, tag, deadline)
-        messages = {rank: bytearray(int(size)) for rank, size in sizes.items()}
-        _transfer(self._group.recv, {r: _tensor(m) for r, m in messages.items()}, tag, deadline)
-        return list(messages.values())
+        heads, deadline = {rank: bytearray(_HEAD) for rank in ranks}, time.monotonic() + timeout
+        _transfer(self._group.recv, {r: _tensor(h) for r, h in heads.items()}, tag, deadline)
+        ends = {rank: 8 + int.from_bytes(head[:8], "little") for rank, head in heads.items()}
+        rests = {rank: bytearray(end - _HEAD) for rank, end in ends.items() if end > _HEAD}
+        _transfer(self._group.recv, {r: _tensor(m) for r, m in rests.items()}, tag, deadline)
+        return [heads[rank][8 : ends[rank]] + rests.get(rank, b"") for rank in ranks]
 
     def close(self) -> None:
         """End all transfers with this rank, so that no other rank goes on waiting for it."""

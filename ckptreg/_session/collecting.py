@@ -8,14 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ckptreg._errors import ConfigError
-from ckptreg._formats import detect, sharded
-from ckptreg._formats.blob import Blob
-from ckptreg._formats.encoding import EmptyBytes, Encoded
+from ckptreg._formats import sharded
+from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
 from ckptreg._formats.stored import map_leaves
+from ckptreg._formats.tensors import memory_of
 from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY, PER_RANK_FORMAT
-from ckptreg._session.comparing import Content, Differences, Holdings, Joined, Outline
+from ckptreg._session.comparing import Content, Differences, Holdings, Joined, Outline, size_of
 from ckptreg._session.merging import Key, Merger, Orders, Report
 from ckptreg._session.ranks import Ranks
 from ckptreg._session.sharding import Place, check_parts, torch_metadata, write_part
@@ -100,24 +102,23 @@ class Collection:
 
         first = ranks.agree("save.outline", outline, lambda _: self._outline.trees)
         orders = ranks.agree("save.compare", report, merge)
-        if orders:
-            self.folder = orders.folder
+        self.folder = bool(orders and orders.folder)
+        if orders and (orders.send or orders.write):
             ranks.agree(
                 "save.deliver", lambda: self._deliver(orders), partial(self._receive, orders)
             )
         return orders is not None
 
-    def _deliver(self, orders: Orders) -> tuple[bytes, list[Place]]:
+    def _deliver(self, orders: Orders) -> tuple[list[Any], list[Place]]:
         rank, tensors = self._ranks.rank, self._outline.tensors
-        sent, written = ([tensors[key] for key in o[rank]] for o in (orders.send, orders.write))
         part = f"{self._draft.header.id[:12]}_{rank}.distcp"
+        written = [tensors[key] for key in orders.write[rank]]
         places = write_part(self._store, self._staging, part, written)
-        return b"".join(map(bytes, Encoded(sent))) if sent else b"", places
+        return [_packed(tensors[key]) for key in orders.send[rank]], places
 
-    def _receive(self, orders: Orders, deliveries: list[tuple[bytes, list[Place]]]) -> None:
+    def _receive(self, orders: Orders, deliveries: list[tuple[list[Any], list[Place]]]) -> None:
         for rank, (sent, places) in enumerate(deliveries):
-            tensors = detect.parse(Blob.of(sent, f"rank {rank}'s state")).data if sent else []
-            self._received.update(zip(orders.send[rank], tensors, strict=True))
+            self._received.update(zip(orders.send[rank], map(_unpacked, sent), strict=True))
             self._places.update(zip(orders.write[rank], places, strict=True))
 
     def _stage_while_comparing(self) -> bool:
@@ -164,3 +165,20 @@ class Collection:
             shards = [(at, c.shape, *self._places[c.key]) for at, c in value.blocks.items()]
             return sharded.table(value.dtype, value.shape, shards)
         return EmptyBytes() if type(value) is bytes and not value else value
+
+
+def _packed(tensor: torch.Tensor) -> Any:
+    """A tensor as bytes. torch's own pickle is slow, and has all the memory that a view is of."""
+    tensor = tensor.cpu()
+    if not (size := size_of(tensor)):
+        return tensor.clone()  # It is empty, sparse or quantized.
+    if in_memory_order(tensor) is None:
+        tensor = tensor.contiguous()
+    return bytearray(memory_of(tensor, size)), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _unpacked(packed: Any) -> torch.Tensor:
+    if isinstance(packed, torch.Tensor):
+        return packed
+    data, dtype, shape, stride = packed
+    return torch.frombuffer(data, dtype=dtype).as_strided(shape, stride)

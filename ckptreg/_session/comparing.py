@@ -12,12 +12,14 @@ import struct
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
 from zlib_ng import zlib_ng
 
 from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
+from ckptreg._formats.stored import leaves
 from ckptreg._formats.tensors import memory_key, memory_of
 from ckptreg._state.shards import LocalShard
 
@@ -28,6 +30,7 @@ Trees = dict[tuple[str, str], Any]
 Path = tuple[Any, ...]
 
 LARGE = 2**16  # Bytes. A smaller tensor costs more in bookkeeping than in reading.
+_SLOW_TO_READ = 2**22  # Bytes.
 _PIECE = 2**18  # Small enough to stay in the processor's cache for the second checksum.
 _STAGED = 2**21  # How many elements of a tensor are brought to the CPU at a time.
 
@@ -40,6 +43,11 @@ class Holdings:
     buffers: dict[str, set[str]]
     optimizers: set[str]
     translated: bool
+
+    def is_large(self) -> bool:
+        """Whether reading its tensors takes longer than an exchange between the ranks."""
+        tensors = (leaf for leaf in leaves(self.trees) if isinstance(leaf, torch.Tensor))
+        return any(total >= _SLOW_TO_READ for total in accumulate(map(size_of, tensors)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -138,7 +138,7 @@ class _Connected(Ranks):
         mine, report = attempt(local, sent=self.rank > 0)
         with self._lock, self._talking(topic) as channel:
             if self.rank:
-                channel.send({0: report}, self._tag, self._timeout)
+                channel.send([0], report, self._tag, self._timeout)
                 outcome = self._receive(channel, [0])[0][1]
             else:
                 others = range(1, self.size)
@@ -146,7 +146,7 @@ class _Connected(Ranks):
                     reports = [(topic, mine), *self._receive(channel, others)]
                 failure, results = _first_failure(reports), [result for _, result in reports]
                 outcome, answer = attempt(lambda: failure or lead(results))
-                channel.send(dict.fromkeys(others, answer), self._tag, self._timeout)
+                channel.send(others, answer, self._tag, self._timeout)
         if not isinstance(outcome, _Failure):
             return cast(R, outcome)
         # If several ranks have failed, all raise the first one's error, so all go on alike.
@@ -155,7 +155,7 @@ class _Connected(Ranks):
             raise cause
         raise outcome.error() from cause
 
-    def _receive(self, channel: Channel, ranks: Iterable[int]) -> list[tuple[str, Any]]:
+    def _receive(self, channel: Channel, ranks: Collection[int]) -> list[tuple[str, Any]]:
         messages = channel.receive(ranks, self._tag, self._timeout)
         # They come from this job's own processes, as in torch's `all_gather_object`.
         return [pickle.loads(message) for message in messages]  # noqa: S301

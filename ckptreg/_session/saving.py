@@ -108,7 +108,7 @@ class Save:
         return directory.draft(step, self._metrics, only_if_best=optional), signal, problem
 
     def _gather(self, snapshotter: Snapshotter | None) -> bool:
-        """Take this rank's state. Gives whether its large tensors are probably replicas."""
+        """Take this rank's state. Gives whether it is large, and probably a replica."""
         many_ranks, header = self._ranks.size > 1, self.draft.header
         payload = self._payload = self._builder.build(
             self.draft, self._extra, many_ranks=many_ranks
@@ -126,7 +126,8 @@ class Save:
             )
             if payload.holdings:
                 payload.holdings.trees = trees
-        return self._builder.ranks_were_alike and not payload.sharded
+        alike = self._builder.ranks_were_alike and not payload.sharded
+        return alike and payload.holdings is not None and payload.holdings.is_large()
 
     def _agree_on_mark(self, payload: Payload) -> None:
         """Mark the save if any rank has a reason. That may rename it, so nothing is written yet."""

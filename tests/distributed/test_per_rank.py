@@ -20,7 +20,7 @@ from support.reference import Attributes
 from support.runs import assert_same, fill, names, snapshot, train, training
 
 FROZEN = Path(__file__).parents[1] / "data" / "format2" / "stages"
-WIDE = 200  # A square weight of this size counts as a large tensor.
+WIDE = 600  # State with such a square weight is compared while rank 0 is writing it.
 
 
 def round_trip(directory, build, **options):
@@ -101,7 +101,7 @@ def one_difference(rank, trained, where):
     torch.manual_seed(trained)
     state = training(nn.Linear(WIDE, WIDE))
     state["model"].register_buffer("queue", torch.zeros(WIDE, WIDE))
-    state["replay"] = Attributes(values=torch.zeros(300_000), blob=b"", sparse=None)
+    state["replay"] = Attributes(values=torch.zeros(300_000), blob=b"")
     if not trained:
         return state
     model, replay = train(state)["model"], state["replay"]
@@ -119,13 +119,15 @@ def one_difference(rank, trained, where):
         record = bytes([rank]) * 12
         record += zlib.crc32(record).to_bytes(4, "little")
         replay.values = torch.tensor(list(record), dtype=torch.uint8)
+    elif where == "bfloat16":
+        replay.values = torch.full((4, 4), rank, dtype=torch.bfloat16)[::2, 1]
     elif where == "transposed":
         square = torch.arange(4.0).view(2, 2)
         replay.values = square.t() if rank else square
     return state
 
 
-KINDS = ["parameter", "moment", "buffer", "replay", "bytes", "same crc", "transposed"]
+KINDS = ["parameter", "moment", "buffer", "replay", "bytes", "same crc", "transposed", "bfloat16"]
 
 
 def save_each_difference(rank, directory):
