@@ -7,7 +7,7 @@ import shlex
 import time
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -27,6 +27,11 @@ from ckptreg._cli.terminal import (
 )
 from ckptreg._cli.tree import tensor_tree
 
+if TYPE_CHECKING:
+    from ckptreg.tools._diff import Difference
+    from ckptreg.tools._inspect import Inspection
+    from ckptreg.tools._verify import Verification
+
 _COLOURS = {"ok": "green", "unverified": "yellow", "skipped": "dim"}
 
 
@@ -41,7 +46,7 @@ def inspect(depth: int | None, as_json: bool, **arguments: Any) -> None:
     show(tools.inspect(**arguments), partial(_inspection, depth=depth), as_json=as_json)
 
 
-def _inspection(found: tools.Inspection, depth: int | None) -> View:
+def _inspection(found: Inspection, depth: int | None) -> View:
     checksums = "with checksums" if found.checksummed else "without checksums"
     yield text(path(found.path), "bold")
     facts = {
@@ -80,18 +85,20 @@ def verify(as_json: bool, **arguments: Any) -> int:
     """Check files, or all the checkpoints under a folder, against their checksums."""
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+    from ckptreg.tools._verify import verify_with_progress
+
     errors = console(stderr=True)
     columns = ("Verifying", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task("", total=None)
-        results = tools.verify(
+        results = verify_with_progress(
             progress=lambda done, total: bar.update(task, completed=done, total=total), **arguments
         )
     show(results, _verifications, as_json=as_json)
     return 0 if all(result.sound for result in results) else 1
 
 
-def _verifications(results: list[tools.Verification]) -> View:
+def _verifications(results: list[Verification]) -> View:
     rows = []
     others = [r.path for r in results if r.status == "skipped" and not r.problem]
     for result in (r for r in results if r.status != "skipped" or r.problem):
@@ -130,7 +137,7 @@ def diff(key: str | None, key_b: str | None, top: int, as_json: bool, **argument
     return 1 if found else 0
 
 
-def _difference(found: tools.Difference, top: int) -> View:
+def _difference(found: Difference, top: int) -> View:
     if not found:
         yield text(f"The weights are the same, in all of {counted(found.same, 'key')}.", "green")
         return

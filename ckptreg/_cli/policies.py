@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich.padding import Padding
@@ -27,6 +27,10 @@ from ckptreg._cli.terminal import (
     text,
 )
 
+if TYPE_CHECKING:
+    from ckptreg.tools._plugins import PluginInfo
+    from ckptreg.tools._simulate import Forecast
+
 
 @click.command()
 @options.plugins
@@ -39,7 +43,7 @@ def simulate(as_json: bool, **arguments: Any) -> None:
     show(tools.simulate(**arguments), _forecast, as_json=as_json)
 
 
-def _forecast(result: tools.Forecast) -> View:
+def _forecast(result: Forecast) -> View:
     by_reason: dict[str, list[int]] = {}
     for step, names in result.kept_by.items():
         for name in names:
@@ -59,7 +63,7 @@ def _forecast(result: tools.Forecast) -> View:
         yield text("The scores are made up; yours will put the best elsewhere.", "dim")
 
 
-def _marks(result: tools.Forecast, kept: Collection[int], width: int, style: str) -> Text:
+def _marks(result: Forecast, kept: Collection[int], width: int, style: str) -> Text:
     mark, gap = list(drawn("█·", "#."))
     held = (any(step in kept for step in bucket) for bucket in buckets(result.steps, width))
     return Text.assemble(*((mark, style) if here else (gap, "dim") for here in held))
@@ -77,7 +81,7 @@ def plugins(as_json: bool) -> None:
     show(tools.plugins(), _plugins, as_json=as_json)
 
 
-def _plugins(found: list[tools.PluginInfo]) -> View:
+def _plugins(found: list[PluginInfo]) -> View:
     for plugin in found:
         given = (
             k if default is None else f"{k}={default}" for k, default in plugin.options.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich.text import Text
@@ -25,6 +25,10 @@ from ckptreg._cli.terminal import (
     table,
     text,
 )
+
+if TYPE_CHECKING:
+    from ckptreg.tools._ls import Listing
+    from ckptreg.tools._prune import Pruning
 
 _COLUMNS_OF_SCORES = 2
 _CORE_REASONS = {
@@ -57,7 +61,7 @@ def ls(metric: tuple[str, ...], as_json: bool, **arguments: Any) -> int:
     return 1 if found.damaged else 0
 
 
-def _listing(found: tools.Listing, metrics: list[str]) -> View:
+def _listing(found: Listing, metrics: list[str]) -> View:
     total = sum(checkpoint.size for checkpoint in found.checkpoints)
     origin = None if found.origin in (None, "ckptreg") else f"probably from {found.origin}"
     facts = joined(counted(len(found.checkpoints), "checkpoint"), size(total), origin)
@@ -75,7 +79,7 @@ def _listing(found: tools.Listing, metrics: list[str]) -> View:
         yield from notes
 
 
-def _checkpoints(found: tools.Listing, metrics: list[str]) -> View:
+def _checkpoints(found: Listing, metrics: list[str]) -> View:
     inherited = list(dict.fromkeys(name for c in found.checkpoints for name in c.best_so_far))
     scores = {
         f">{name}": _scores([c.scores.get(name) for c in found.checkpoints])
@@ -143,7 +147,7 @@ def prune(as_json: bool, **arguments: Any) -> None:
     show(tools.prune(**arguments), _pruning, as_json=as_json)
 
 
-def _pruning(result: tools.Pruning) -> View:
+def _pruning(result: Pruning) -> View:
     gone = text("deleted" if result.done else "delete", "red")
     rows = [(f, gone, text("set aside" if f.step is None else "", "dim")) for f in result.deleted]
     rows += [(f, text("keep", "green"), reasons(f.reasons)) for f in result.kept]

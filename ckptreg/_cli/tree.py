@@ -14,7 +14,7 @@ from rich.table import Table
 from ckptreg._cli.terminal import counted, drawn, joined, size, table, text
 
 if TYPE_CHECKING:
-    from ckptreg.tools import TensorInfo
+    from ckptreg.tools._inspect import TensorInfo
 
 _ROWS = 32
 _DEEPEST = 32

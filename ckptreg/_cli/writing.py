@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ckptreg import tools
 from ckptreg._cli import options
 from ckptreg._cli.terminal import View, console, counted, joined, path, show, some, table, text
+from ckptreg._policy.report import report_heading, report_rows
+
+if TYPE_CHECKING:
+    from ckptreg.tools._average import Average
+    from ckptreg.tools._convert import Conversion
 
 _COLOURS = {"missing": "red", "unexpected": "red", "mismatched": "red", "left out": "yellow"}
 
@@ -34,12 +38,10 @@ def convert(as_json: bool, **arguments: Any) -> None:
     show(tools.convert(**arguments), _conversion, as_json=as_json)
 
 
-def _conversion(result: tools.Conversion) -> View:
-    title, *lines = str(result.report or "").split("\n")
-    # The report has collapsed its layers into rows; only their columns are laid out anew.
-    rows = [[*re.split(" {2,}", line.strip(), maxsplit=2), "", ""][:3] for line in lines]
-    rows += [["cast", counted(result.cast, "tensor"), ""]] if result.cast else []
-    rows += [["left out", entry, why] for entry, why in result.left_out.items()]
+def _conversion(result: Conversion) -> View:
+    rows = report_rows(result.report) if result.report else []
+    rows += [("cast", counted(result.cast, "tensor"), "")] if result.cast else []
+    rows += [("left out", entry, why) for entry, why in result.left_out.items()]
     between = "\n  " if any(len("  ".join(row)) + 8 > console().width for row in rows) else "  "
     cells = [
         (
@@ -48,8 +50,8 @@ def _conversion(result: tools.Conversion) -> View:
         )
         for action, keys, note in rows
     ]
-    if title:
-        yield text(path(title), "bold")
+    if result.report:
+        yield text(path(report_heading(result.report)), "bold")
     if cells:
         yield table([">", ""], cells)
     if result.inert:
@@ -73,7 +75,7 @@ def average(as_json: bool, **arguments: Any) -> None:
     show(tools.average(**arguments), _average, as_json=as_json)
 
 
-def _average(result: tools.Average) -> View:
+def _average(result: Average) -> View:
     yield text(f"Averaged {counted(result.averaged, 'tensor')} of:")
     yield from (text(f"  {path(name)}") for name in result.inputs)
     if result.copied:

@@ -25,6 +25,9 @@ _USUAL = frozenset(
     ]
 )
 _MAX_NESTING = 3
+# Where training code usually puts the step, and how it usually ends its files' names.
+STEP_KEYS = ("epoch", "step", "global_step", "iteration", "iter")
+TORCH_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
 
 
 def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, Any]:

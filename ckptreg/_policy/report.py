@@ -123,14 +123,26 @@ class LoadReport:
     def __str__(self) -> str:
         if self.source is None:
             return "Nothing was loaded."
-        count = sum(entry.action in FILLED for entry in self.entries)
-        # Rounded down, so that 100% means all.
-        share = f", {self.filled * 1000 // self.total / 10:g}% of the model" if self.total else ""
-        rows = [*_rows(self.entries), *(("skipped", *item) for item in self.skipped.items())]
+        rows = report_rows(self)
         width = max((len(printable(keys)) for _, keys, _ in rows), default=0)
-        lines = [f"{printable(self.source)}: {count} tensors{share}"]
+        lines = [printable(report_heading(self))]
         lines += [f"  {a:<11}  {printable(k):<{width}}  {printable(n)}" for a, k, n in rows]
         return "\n".join(line.rstrip() for line in lines)
+
+
+def report_heading(report: LoadReport) -> str:
+    """The first line of a printed report."""
+    count = sum(entry.action in FILLED for entry in report.entries)
+    heading = f"{report.source}: {count} tensors"
+    if not report.total:
+        return heading
+    percent = report.filled * 1000 // report.total / 10  # Rounded down, so that 100% means all.
+    return f"{heading}, {percent:g}% of the model"
+
+
+def report_rows(report: LoadReport) -> list[tuple[str, str, str]]:
+    """The action, the keys and the note of each row of a printed report."""
+    return [*_rows(report.entries), *(("skipped", *item) for item in report.skipped.items())]
 
 
 def _label(entry: KeyReport) -> str:

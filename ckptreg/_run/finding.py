@@ -12,12 +12,11 @@ from ckptreg._errors import (
     listing,
     warn,
 )
+from ckptreg._formats.locate import TORCH_SUFFIXES
 from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
 from ckptreg._run.scan import best_owners
 from ckptreg._storage.sources import is_url
-
-_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
 
 
 def newest_sound(directory: Directory) -> File | None:
@@ -48,7 +47,7 @@ def newest_sound(directory: Directory) -> File | None:
             "source."
         )
     others = sorted(
-        n for n in scan.items if n.endswith(_SUFFIXES) and not directory.layout.match(n)
+        n for n in scan.items if n.endswith(TORCH_SUFFIXES) and not directory.layout.match(n)
     )
     if scan.gone:
         directory.warn_of_gone(scan.gone, "The run starts from the beginning.")

@@ -9,29 +9,35 @@ from torch import nn
 
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, logger, suggestion
-from ckptreg._formats.blob import Blob
-from ckptreg._formats.contents import Contents
 from ckptreg._formats.encoding import Encoded
 from ckptreg._formats.tensors import TensorReader
-from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._policy.weights import PURPOSES, Purpose
 from ckptreg._run.header import header_of
-from ckptreg._session.opened import Opened
+from ckptreg._session.opened import open_weights
 from ckptreg._state.fit import Fit
 from ckptreg._state.modules import ModuleLoad, check_min_coverage
 from ckptreg._state.plain import Flattener
-from ckptreg._state.remapping import Remapped
 from ckptreg._state.transaction import Transaction
 from ckptreg._storage.sources import Source, StorageOptions, open_source, split
 
 
 def read(source: Source, *, storage_options: StorageOptions = None) -> Any:
-    """Anyone's checkpoint as plain data and CPU tensors, verified, running none of its code.
+    """Read and verify anyone's checkpoint, running none of its code.
 
-    Configs come back as dicts, whole modules as state dicts, and other objects as ``Inert``.
+    Args:
+        source: A path or a URL.
+        storage_options: For fsspec, where the source is a URL.
+
+    Returns:
+        Plain data and CPU tensors. Configs come back as dicts, whole modules as state dicts, and
+        other objects as ``Inert``.
+
+    Raises:
+        CorruptCheckpointError: The file is damaged, or is not a checkpoint.
+        StorageError: The file is missing, or cannot be read.
     """
     with open_source(source, storage_options) as contents:
         header_of(contents)  # Refuses a newer format.
@@ -39,7 +45,17 @@ def read(source: Source, *, storage_options: StorageOptions = None) -> Any:
 
 
 def write(data: Mapping[str, Any], path: Source, *, storage_options: StorageOptions = None) -> None:
-    """Write one ``.pth`` as a save would: plain data, checksummed, durable, whole or not at all."""
+    """Write one ``.pth`` as a save would: plain data, checksummed, durable, whole or not at all.
+
+    Args:
+        data: A mapping of tensors and plain values, such as a state dict.
+        path: A path or a URL. A file that is there is replaced.
+        storage_options: For fsspec, where the path is a URL.
+
+    Raises:
+        ConfigError: A value cannot be stored.
+        StorageError: The file cannot be written.
+    """
     if not isinstance(data, Mapping):
         raise ConfigError(f"write takes a mapping first, such as a state dict, not {data!r:.60}.")
     store, name = split(path, storage_options)
@@ -118,8 +134,7 @@ def load_module(
     is left as it was. ``name`` is what messages call a source that is a mapping.
     """
     registry = _plugins(plugins, purpose)
-    with _open(source, storage_options, name) as contents:
-        file = Opened(contents, Layout())
+    with open_weights(source, storage_options, name) as file:
         weights = file.weights(key=key)
         load = ModuleLoad(
             model,
@@ -150,15 +165,28 @@ def read_weights(
     target: Mapping[str, Any] | None = None,
     storage_options: StorageOptions = None,
 ) -> tuple[dict[str, Any], LoadReport]:
-    """A file's weights after the plugins, as a state dict, and the report of their edits.
+    """Read the weights in anyone's file through the plugins, without a model.
 
-    ``target`` stands in for a model's state, for plugins that go by its shapes. With one, the
-    report says how the result fits it, but nothing is refused.
+    Args:
+        source: A path, a URL, or what ``read`` gave.
+        plugins: Those with ``remap_keys`` edit the weights.
+        purpose: What the plugins are told that the load is for.
+        key: The entry that holds the weights, such as ``"model_ema"``. It may be dotted.
+        target: A model's state dict, for plugins that go by its shapes. The report says how the
+            result fits it, but nothing is refused.
+        storage_options: For fsspec, where the source is a URL.
+
+    Returns:
+        The state dict, and the report of the plugins' edits.
+
+    Raises:
+        MismatchError: The file has no weights in it.
+        CorruptCheckpointError: The file is damaged, or is not a checkpoint.
+        StorageError: The file is missing, or cannot be read.
     """
     registry = _plugins(plugins, purpose)
-    with _open(source, storage_options) as contents:
-        file = Opened(contents, Layout())
-        weights = Remapped(file.weights(key=key), file.reviver, target or {}, registry, purpose)
+    with open_weights(source, storage_options) as file:
+        weights = file.remap(key, registry, target, purpose)
         state = _torch_private.with_versions(weights.load(weights.values, {}), weights.versions)
     return state, Fit(weights, target or state, "model", file.name).report()
 
@@ -167,11 +195,3 @@ def _plugins(plugins: Iterable[PluginSpec], purpose: Purpose) -> Plugins:
     if purpose not in PURPOSES:
         raise ConfigError(f"There is no purpose {purpose!r}. {suggestion(str(purpose), PURPOSES)}")
     return Plugins(plugins)
-
-
-def _open(
-    source: Source | Mapping[str, Any], options: StorageOptions, name: str | None = None
-) -> Contents:
-    if isinstance(source, Mapping):
-        return Contents(Blob.of(b"", name or "the given state dict"), "memory", source)
-    return open_source(source, options)

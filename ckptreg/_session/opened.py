@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, MismatchError, listing, warn
+from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents, reading
-from ckptreg._formats.locate import candidates, find_weights
+from ckptreg._formats.locate import STEP_KEYS, candidates, find_weights
 from ckptreg._formats.stored import StoredTensor, leaves, map_leaves
 from ckptreg._policy.layout import Layout
+from ckptreg._policy.registry import Plugins
+from ckptreg._policy.weights import Purpose
 from ckptreg._run.header import KEY, header_of
 from ckptreg._run.scan import stored_step
 from ckptreg._session.translator import Translator
 from ckptreg._session.uniting import per_rank_of, unite
+from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
+from ckptreg._storage.sources import Source, StorageOptions, open_source
 
-_USUAL_STEPS = ("epoch", "step", "global_step", "iteration", "iter")
+
+@contextmanager
+def open_weights(
+    source: Source | Mapping[str, Any], options: StorageOptions, name: str | None = None
+) -> Iterator[Opened]:
+    """Open a source of weights. No tensor is read until it is asked for.
+
+    ``name`` is what messages call a source that is a mapping.
+    """
+    if isinstance(source, Mapping):
+        contents = Contents(Blob.of(b"", name or "the given state dict"), "memory", source)
+    else:
+        contents = open_source(source, options)
+    with contents:
+        yield Opened(contents, Layout())
 
 
 class Opened(Mapping[str, Any]):
-    """As a mapping, it gives copies with real tensors: that is what ``on_resume`` sees.
+    """An open checkpoint. As a mapping it gives copies with real tensors, for ``on_resume``.
 
     With a ``rank``, it shows that rank's own state. With none, it shows the union of the ranks'.
     """
@@ -94,7 +114,7 @@ class Opened(Mapping[str, Any]):
         if not isinstance(self.data, Mapping):
             return {}
         names = {key: name for name, key in self._keys.items()}
-        entries = {
+        entries: dict[Any, Any] = {
             names.get(key, key): value
             for key, value in self.data.items()
             if key != KEY and not (key in self._keys and self._keys[key] in self.data)
@@ -137,6 +157,17 @@ class Opened(Mapping[str, Any]):
         key = renamed if isinstance(self.data, Mapping) and renamed in self.data else None
         return self._without_prefix(find_weights(self.data, self.name, key))
 
+    def remap(
+        self,
+        key: str | None = None,
+        plugins: Plugins | None = None,
+        target: Mapping[str, Any] | None = None,
+        purpose: Purpose = "init",
+    ) -> Remapped:
+        """The main weights, or those under ``key``, without wrappers and after the plugins."""
+        weights = self.weights(key=key)
+        return Remapped(weights, self.reviver, target or {}, plugins or Plugins(), purpose)
+
     def entry(self, name: str) -> tuple[str, Any]:
         """The key and value for a name in the state, by the ways in which people spell it."""
         for key in (name, f"{name}_state_dict", f"{name}_state"):
@@ -155,7 +186,7 @@ class Opened(Mapping[str, Any]):
             for step in (stored_step(self.data, self._layout), named):
                 if step is not None:
                     return step
-            found = {key: stored_step(self.data, Layout(step_key=key)) for key in _USUAL_STEPS}
+            found = {key: stored_step(self.data, Layout(step_key=key)) for key in STEP_KEYS}
         steps = {key: step for key, step in found.items() if step is not None}
         if len(set(steps.values())) > 1:
             raise ConfigError(

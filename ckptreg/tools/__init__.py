@@ -6,31 +6,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ckptreg.tools._average import Average, average
-    from ckptreg.tools._convert import Conversion, convert
-    from ckptreg.tools._diff import Change, Difference, diff
-    from ckptreg.tools._inspect import Entry, Inspection, TensorInfo, inspect
-    from ckptreg.tools._ls import ListedStep, Listing, ls
-    from ckptreg.tools._plugins import PluginInfo, plugins
-    from ckptreg.tools._prune import PrunedFile, Pruning, pin, prune, unpin
-    from ckptreg.tools._simulate import Forecast, simulate
-    from ckptreg.tools._verify import Verification, verify
+    from ckptreg.tools._average import average
+    from ckptreg.tools._convert import convert
+    from ckptreg.tools._diff import diff
+    from ckptreg.tools._inspect import inspect
+    from ckptreg.tools._ls import ls
+    from ckptreg.tools._plugins import plugins
+    from ckptreg.tools._prune import pin, prune, unpin
+    from ckptreg.tools._simulate import simulate
+    from ckptreg.tools._verify import verify
 
 __all__ = [
-    "Average",
-    "Change",
-    "Conversion",
-    "Difference",
-    "Entry",
-    "Forecast",
-    "Inspection",
-    "ListedStep",
-    "Listing",
-    "PluginInfo",
-    "PrunedFile",
-    "Pruning",
-    "TensorInfo",
-    "Verification",
     "average",
     "convert",
     "diff",
@@ -44,26 +30,14 @@ __all__ = [
     "verify",
 ]
 
-# Imported on first use: the last three need torch, which takes seconds.
-_MODULES = {
-    "_inspect": ("Entry", "Inspection", "TensorInfo", "inspect"),
-    "_ls": ("ListedStep", "Listing", "ls"),
-    "_plugins": ("PluginInfo", "plugins"),
-    "_prune": ("PrunedFile", "Pruning", "pin", "prune", "unpin"),
-    "_simulate": ("Forecast", "simulate"),
-    "_verify": ("Verification", "verify"),
-    "_average": ("Average", "average"),
-    "_convert": ("Conversion", "convert"),
-    "_diff": ("Change", "Difference", "diff"),
-}
-
-if not TYPE_CHECKING:  # Or type checkers would take any name to exist.
+if not TYPE_CHECKING:  # Type checkers would take a module with `__getattr__` to have every name.
 
     def __getattr__(name: str) -> Any:
-        for module, names in _MODULES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        """Import a tool on first use, since some of them need torch, which takes seconds."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = "prune" if name in ("pin", "unpin") else name
+        return getattr(importlib.import_module(f"{__name__}._{module}"), name)
 
 
 def __dir__() -> list[str]:

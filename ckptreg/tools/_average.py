@@ -14,11 +14,8 @@ from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, MismatchError, listing, suggestion, warn
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.history import Mode
-from ckptreg._policy.layout import Layout
-from ckptreg._policy.registry import Plugins
-from ckptreg._session.opened import Opened
-from ckptreg._state.remapping import Remapped
-from ckptreg._storage.sources import Source, StorageOptions, open_source
+from ckptreg._session.opened import Opened, open_weights
+from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import outside, warn_if_shard
 from ckptreg.tools._output import Output, place_of
 from ckptreg.tools._runs import Run
@@ -62,6 +59,15 @@ def average(
         key: The entry that holds the weights, such as ``"model_ema"``.
         overwrite: Replace ``output`` if it exists.
         storage_options: For fsspec, where any of the files is a URL.
+
+    Returns:
+        Where the output is, which files went into it, and which keys have no mean.
+
+    Raises:
+        ConfigError: The inputs cannot be chosen as asked, or the output is one of them or exists.
+        MismatchError: The inputs differ in their keys or shapes.
+        CorruptCheckpointError: An input is damaged, or is not a checkpoint.
+        StorageError: A file is missing, or cannot be read or written.
     """
     files: Sequence[Source] = [sources] if isinstance(sources, str | os.PathLike) else sources
     if best is None and (metric or mode):
@@ -69,14 +75,13 @@ def average(
     if last is not None or best is not None:
         if len(files) != 1 or None not in (last, best):
             raise ConfigError("Give one run directory, and either its last or its best.")
-        files = _chosen(Run(files[0], (), storage_options), last, best, metric, mode)
+        files = _files_of_run(Run(files[0], (), storage_options), last, best, metric, mode)
     elif len(files) < 2:
         raise ConfigError("Give two files or more, or a run directory with last= or best=.")
     out = Output(output, files, overwrite=overwrite, options=storage_options)
     total = _Sum()
     for source in files:
-        with open_source(source, storage_options) as contents:
-            file = Opened(contents, Layout())
+        with open_weights(source, storage_options) as file:
             warn_if_shard(file.name)
             if file.header and file.header.mark:
                 warn(f"{file.name} goes into the average, though it is marked: {file.header.mark}")
@@ -86,13 +91,13 @@ def average(
     return Average(out.path, tuple(total.inputs.values()), averaged, copied)
 
 
-def _chosen(
+def _files_of_run(
     run: Run, last: int | None, best: int | None, metric: str | None, mode: Mode | None
 ) -> list[Source]:
     where, count = run.store.locate(), last or best or 0
     if count < 1:
         raise ConfigError("The number of checkpoints to average must be 1 or more.")
-    _check_others(run)
+    _check_unnumbered_files(run)
     ranked, what = list(reversed(run.history)), "checkpoints"
     if best is not None:
         held = {name for checkpoint in run.history for name in checkpoint.metrics}
@@ -114,7 +119,7 @@ def _chosen(
     return [checkpoint.path for checkpoint in sorted(ranked[:count], key=lambda c: c.step)]
 
 
-def _check_others(run: Run) -> None:
+def _check_unnumbered_files(run: Run) -> None:
     """Refuse a folder whose names leave the run in doubt, and say what is not considered."""
     where, files = run.store.locate(), run.catalog.files
     if damaged := [name for name, file in files.items() if file.damage]:
@@ -133,6 +138,8 @@ def _check_others(run: Run) -> None:
 
 
 class _Sum:
+    """The running sums of the inputs so far. ``rest`` has the last values that have no mean."""
+
     def __init__(self) -> None:
         self.inputs: dict[object, str] = {}
         self.sums: dict[str, torch.Tensor] = {}
@@ -148,8 +155,8 @@ class _Sum:
                 f"{self.inputs[identity]} and {file.name} are the same checkpoint, which would "
                 "count twice. Leave one out."
             )
-        weights = Remapped(file.weights(key=key), file.reviver, {}, Plugins(), "init")
-        kinds = {k: (getattr(v, "shape", None), _is_real(v)) for k, v in weights.values.items()}
+        weights = file.remap(key)
+        kinds = {k: (getattr(v, "shape", None), _has_mean(v)) for k, v in weights.values.items()}
         if self.inputs and kinds != self._kinds:
             odd = [k for k in {**self._kinds, **kinds} if kinds.get(k) != self._kinds.get(k)]
             raise MismatchError(
@@ -160,7 +167,7 @@ class _Sum:
         stream, places, broken = Stream(file.name), dict[object, str](), []
         for name, stored in weights.values.items():
             value = stream.load(stored)
-            if not _is_real(stored):
+            if not _has_mean(stored):
                 self.rest[name] = value.clone() if isinstance(value, torch.Tensor) else value
                 continue
             wide = value.to(torch.complex128 if value.is_complex() else torch.float64, copy=True)
@@ -182,7 +189,7 @@ class _Sum:
         return _torch_private.with_versions({k: weights[k] for k in self._kinds}, self._versions)
 
 
-def _is_real(value: Any) -> bool:
-    """Whether this is a dense tensor of numbers that have a mean of their own kind."""
+def _has_mean(value: Any) -> bool:
+    """Whether this is a dense tensor of floating-point or complex numbers."""
     dense = isinstance(value, StoredTensor) and value.kind in ("dense", "sharded")
     return dense and ("float" in value.dtype or "complex" in value.dtype)

@@ -11,15 +11,13 @@ import torch
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, MismatchError, suggestion, warn
 from ckptreg._formats.tensors import TensorReader, memory_key
-from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._session.loading import read_weights
-from ckptreg._session.opened import Opened
+from ckptreg._session.opened import open_weights
 from ckptreg._state.fit import Fit
-from ckptreg._state.remapping import Remapped
-from ckptreg._storage.sources import Source, StorageOptions, open_source
+from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._inspect import inert_classes
 from ckptreg.tools._output import Output
@@ -76,6 +74,15 @@ def convert(
         dry_run: Give the report, even of a bad fit, and write nothing.
         overwrite: Replace ``output`` if it exists.
         storage_options: For fsspec, where any of the files is a URL.
+
+    Returns:
+        Where the output is, what became of each key, and what was left out.
+
+    Raises:
+        ConfigError: The output is an input, exists, or cannot hold these weights.
+        MismatchError: The weights do not fit ``target``, or overflow ``dtype``.
+        CorruptCheckpointError: An input is damaged, or is not a checkpoint.
+        StorageError: A file is missing, or cannot be read or written.
     """
     policy = Plugins(plugins)
     if policy.by_name and not policy.implements("remap_keys"):
@@ -87,12 +94,11 @@ def convert(
     weights_only |= out.is_safetensors
     wanted = {} if target is None else read_weights(target, storage_options=storage_options)[0]
     report, cast, left_out = None, 0, dict[str, str]()
-    with open_source(source, storage_options) as contents:
-        warn_if_shard(contents.name)
-        file, data = Opened(contents, Layout()), contents.data
+    with open_weights(source, storage_options) as file:
+        warn_if_shard(file.name)
+        data = file.data
         if policy.by_name or wanted or key or weights_only or dtype:
-            stored = file.weights(key=key)
-            remapped = Remapped(stored, file.reviver, wanted, policy, "init")
+            stored, remapped = file.weights(key=key), file.remap(key, policy, wanted)
             weights = remapped.load(remapped.values, {})
             fit = Fit(remapped, wanted or weights, "model", file.name)
             if wanted and not dry_run:

@@ -11,12 +11,10 @@ import torch
 
 from ckptreg._formats.stored import map_leaves
 from ckptreg._policy.keys import aligning_rule
-from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._session.opened import Opened
-from ckptreg._state.remapping import Remapped
-from ckptreg._storage.sources import Source, StorageOptions, open_source
+from ckptreg._session.opened import open_weights
+from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._tensors import Stream, dense, dtype_of, wide_chunks
 
@@ -74,18 +72,31 @@ def diff(
 ) -> Difference:
     """Compare two files' weights as a load would see them, without wrappers' prefixes.
 
-    ``plugins`` remap ``a`` first, with ``b`` as their target. NaN equals NaN here.
+    NaN equals NaN here.
+
+    Args:
+        a: A path or a URL.
+        b: Another.
+        plugins: They remap ``a`` first, with ``b`` as their target.
+        key_a: The entry of ``a`` that holds the weights, if not the main one.
+        key_b: The same for ``b``.
+        storage_options: For fsspec, where either file is a URL.
+
+    Returns:
+        The keys that differ, and how. The result is true if there are any.
+
+    Raises:
+        CorruptCheckpointError: A file is damaged, or is not a checkpoint.
+        StorageError: A file is missing, or cannot be read.
     """
     policy = Plugins(plugins)
-    with open_source(a, storage_options) as first, open_source(b, storage_options) as second:
+    with open_weights(a, storage_options) as first, open_weights(b, storage_options) as second:
         warn_if_shard(first.name)
         warn_if_shard(second.name)
-        file_a, file_b = Opened(first, Layout()), Opened(second, Layout())
-        theirs = Remapped(file_b.weights(key=key_b), file_b.reviver, {}, Plugins(), "init")
+        theirs = second.remap(key_b)
         new = theirs.load(theirs.values, {}) if policy.by_name else theirs.values
         # Without plugins no target is given, so that both sides lose the same wrappers.
-        target = new if policy.by_name else {}
-        ours = Remapped(file_a.weights(key=key_a), file_a.reviver, target, policy, "init")
+        ours = first.remap(key_a, policy, new if policy.by_name else None)
         old = ours.values
         if ours.count.keys() == theirs.count.keys():
             old, new = old | ours.count, new | theirs.count

@@ -10,10 +10,11 @@ from contextlib import closing
 from pathlib import PurePosixPath
 
 from ckptreg._errors import CorruptCheckpointError, StorageError, warn
+from ckptreg._formats.locate import TORCH_SUFFIXES
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._storage.store import Item, Store
 
-SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar", ".safetensors")
+SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
 SHARD = re.compile(r"-(\d{5,})-of-(\d{5,})(?:\.\w+)?(\.\w+)$")
 
 # Data sets and other formats use `.bin` and `.pkl` too, so only these names promise torch's format.

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptreg._errors import ConfigError, MismatchError, NotFoundError, StorageError, warn
 from ckptreg._formats.contents import Contents
-from ckptreg._formats.locate import candidates, find_weights
+from ckptreg._formats.locate import STEP_KEYS, candidates, find_weights
 from ckptreg._formats.stored import Inert, StoredTensor, TorchValue, leaves
 from ckptreg._policy.scores import get_entry
 from ckptreg._run.catalog import INDEX, Catalog
@@ -18,7 +18,6 @@ from ckptreg._storage.sources import Source, StorageOptions, as_text, open_sourc
 from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._origins import MM_BESTS, origin_of
 
-_STEPS = ("epoch", "step", "global_step", "iteration", "iter")
 _SCORE = re.compile(
     r"(^|[_/])(acc\w*|m?iou|m?ap|loss|score|metric|prec\d*|psnr|f1|auc)($|[_/])", re.I
 )
@@ -78,7 +77,21 @@ class Inspection:
 def inspect(
     source: Source, *, key: str | None = None, storage_options: StorageOptions = None
 ) -> Inspection:
-    """Describe anyone's checkpoint. ``key`` picks the weights to list, if not the main ones."""
+    """Describe anyone's checkpoint, without reading its tensors.
+
+    Args:
+        source: A path or a URL.
+        key: The entry whose weights to list, if not the main ones.
+        storage_options: For fsspec, where the source is a URL.
+
+    Returns:
+        The file's format, origin, step, scores, entries and weights.
+
+    Raises:
+        CorruptCheckpointError: The file is damaged, or is not a checkpoint.
+        StorageError: The file is missing, or cannot be read.
+        ConfigError: The file has no entry ``key``.
+    """
     with open_source(source, storage_options) as contents:
         header, data = header_of(contents), contents.data
     warn_if_shard(contents.name)
@@ -108,6 +121,7 @@ def inspect(
 
 
 def inert_classes(data: Any) -> tuple[str, ...]:
+    """The classes and functions that a file names, and that were not run."""
     found, pending = set(), [data]
     while pending:
         value = pending.pop()
@@ -130,7 +144,7 @@ def _weights(
     except (ConfigError, MismatchError):
         if key is not None:
             raise
-        # None, or several: a load would have to ask, but a description can show the largest.
+        # The file has no weights, or several sets. A load would ask; here we show the largest.
         weights = max(found.values(), key=lambda v: _entry("", v).size, default={})
     return next((entry for entry, value in found.items() if value is weights), key), weights
 
@@ -170,7 +184,7 @@ def _step(data: Any, path: str) -> int | None:
     elif get_entry(data, "pytorch-lightning_version"):  # As `ls` numbers its default names.
         by_epoch = re.search(r"epoch(?!.*step)[^/]*$", path)
         data = {"step": data.get("epoch" if by_epoch else "global_step")}
-    return next((step for key in _STEPS if type(step := get_entry(data, key)) is int), None)
+    return next((step for key in STEP_KEYS if type(step := get_entry(data, key)) is int), None)
 
 
 def _scores(data: Any) -> dict[str, float]:

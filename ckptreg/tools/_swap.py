@@ -34,7 +34,7 @@ class Swap:
         for key, value in data.items() if isinstance(data, dict) else enumerate(data):
             if _contains(value, self._is_old):
                 result[key] = self.within(value, f"{at}{key}.")
-            elif why := self._stale(key, value):
+            elif why := self._reason_to_leave_out(key, value):
                 self.left_out[f"{at}{key}"] = why
             else:
                 result[key] = value
@@ -42,13 +42,13 @@ class Swap:
             return result
         return type(data)(result.get(position) for position in range(len(data)))
 
-    def _stale(self, key: object, value: Any) -> str | None:
+    def _reason_to_leave_out(self, key: object, value: Any) -> str | None:
         if key == KEY:
             return "ckptreg's header describes the weights as they were"
         if _contains(value, lambda v: isinstance(v, dict) and "param_groups" in v):
             return "an optimizer's state belongs to the weights as they were"
         averaged = _EMA.search(str(key)) and _contains(value, lambda v: hasattr(v, "shape"))
-        if averaged or _contains(value, self._is_twin):
+        if averaged or _contains(value, self._is_another_copy):
             return "another copy of the weights, which was not converted"
         return None
 
@@ -59,17 +59,17 @@ class Swap:
             a is b for a, b in zip(value.values(), self.old.values(), strict=True)
         )
 
-    def _is_twin(self, value: Any) -> bool:
+    def _is_another_copy(self, value: Any) -> bool:
         if not isinstance(value, dict):
             return False
-        return len(self._ours & _signature(value)) > len(self._ours) / 2
+        return len(self._old_shapes & _shapes(value)) > len(self._old_shapes) / 2
 
     @cached_property
-    def _ours(self) -> set[tuple[str, Any]]:
-        return _signature(self.old)
+    def _old_shapes(self) -> set[tuple[str, Any]]:
+        return _shapes(self.old)
 
 
-def _signature(weights: Mapping[Any, Any]) -> set[tuple[str, Any]]:
+def _shapes(weights: Mapping[Any, Any]) -> set[tuple[str, Any]]:
     tensors = ((key, value) for key, value in weights.items() if hasattr(value, "shape"))
     return {(str(key).removeprefix("module."), value.shape) for key, value in tensors}
 

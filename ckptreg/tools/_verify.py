@@ -74,7 +74,6 @@ def verify(
     sources: Source | Iterable[Source],
     *,
     finite: bool = False,
-    progress: Callable[[int, int], object] | None = None,
     storage_options: StorageOptions = None,
 ) -> list[Verification]:
     """Check files, and every checkpoint in and below each folder. A bad one is a result.
@@ -82,12 +81,21 @@ def verify(
     Args:
         sources: Files, indexes of shards, or folders.
         finite: Also look for NaN and Inf, which needs torch.
-        progress: Called with the bytes read so far and the total.
         storage_options: For fsspec, where any of the sources is a URL.
 
     Returns:
         An outcome for each checkpoint, and a ``"skipped"`` one for all else that is not hidden.
     """
+    return verify_with_progress(sources, finite, storage_options, lambda done, total: None)
+
+
+def verify_with_progress(
+    sources: Source | Iterable[Source],
+    finite: bool,
+    storage_options: StorageOptions,
+    progress: Callable[[int, int], object],
+) -> list[Verification]:
+    """``verify``, which also calls ``progress`` with the bytes read so far and the total."""
     results, jobs = [], list[_Job]()
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         try:
@@ -99,8 +107,7 @@ def verify(
     def advance(size: int) -> None:
         nonlocal done
         done += size
-        if progress:
-            progress(done, max(done, total))
+        progress(done, max(done, total))
 
     for job in jobs:
         end = done + job.size

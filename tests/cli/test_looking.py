@@ -12,6 +12,7 @@ from torch import nn
 
 import ckptreg
 from ckptreg import tools
+from ckptreg.tools._verify import verify_with_progress
 from support.runs import TESTS, network, python, training
 from support.shell import BEST, LEGACY, damage
 
@@ -131,7 +132,7 @@ def test_verify_counts_nan_and_inf_only_on_request(cli):
 def test_progress_moves_within_a_file_and_ends_at_its_size():
     torch.save({"w": torch.ones(2**20)}, "a.pth")
     calls, size = [], os.path.getsize("a.pth")
-    tools.verify("a.pth", progress=lambda *call: calls.append(call))
+    verify_with_progress("a.pth", False, None, lambda *call: calls.append(call))
     assert calls == sorted(calls)
     assert calls[-1] == (size, size)
     assert any(size / 3 < done < 2 * size / 3 for done, _ in calls)
