@@ -12,12 +12,15 @@ from ckptreg._errors import MismatchError, warn
 from ckptreg._formats.contents import reading
 from ckptreg._session.opened import Opened
 from ckptreg._state import loose, moments, optimizers, schedules, zero
+from ckptreg._state.casts import check_casts
+from ckptreg._state.comparison import Comparison
 from ckptreg._state.edits import UNSET, Choice
 from ckptreg._state.live import LiveState
 from ckptreg._state.optimizers import Alignment, Naming, is_usual
+from ckptreg._state.records import Record, Table, options_of
 from ckptreg._state.replay import Replay, put_back
 from ckptreg._state.revive import ABSENT, is_tensor
-from ckptreg._state.settings import Note, Record, Table, Unit, options_of
+from ckptreg._state.settings import Note, Unit
 from ckptreg._state.transaction import Transaction, detached
 from ckptreg._state.tuning import Tuning
 
@@ -61,15 +64,14 @@ class OptimizerLoad:
         position = position if isinstance(position, schedules.Position) else None
         counted = self._state["state"] if is_usual(self._state) else {}
         updates = optimizers.count_of_steps(counted) if unit.schedulers else None
-        self._tuning = Tuning(
-            Replay(unit, schedulers, options, position, next_step, updates),
-            records,
-            origins,
-            self._settings,
-            resumed=resumed,
-            regrouped=self._is_regrouped(bool(schedulers), recorded=unit.name in records),
-        )
-        self.edits = self._tuning.sentences()
+        self._replay = Replay(unit, schedulers, origins, options, position, next_step, updates)
+        choice, moved = self._settings, bool(position and position.moved)
+        regrouped = self._is_regrouped(bool(schedulers), recorded=unit.name in records)
+        self._moved = (moved or regrouped) and choice != "stored"
+        if choice == "edited" and self._moved:  # The stored settings are for another run.
+            choice = "new"
+        self._comparison = Comparison(self._replay, records, choice, resumed=resumed)
+        self.edits = self._comparison.sentences(self._comparison.edits)
 
     def _revive(self, stored: Any) -> None:
         optimizer, file, name = self._unit.optimizer, self._file, self._name
@@ -119,8 +121,10 @@ class OptimizerLoad:
     def _is_regrouped(self, scheduled: bool, *, recorded: bool) -> bool:
         """Whether the stored settings cannot go on for the live groups. Only new ones can then."""
         alignment = self._alignment
-        if alignment is None or not (alignment.merged or (alignment.regrouped and scheduled)):
+        if alignment is None:
             return False
+        if not (alignment.merged or (alignment.regrouped and scheduled)):
+            return alignment.resized and scheduled  # The schedulers' lists have to follow.
         if self._settings == "new" or (self._settings == "edited" and recorded):
             return True
         why = (
@@ -134,8 +138,9 @@ class OptimizerLoad:
 
     def plan(self, transaction: Transaction) -> dict[str, Any]:
         """Add the optimizer's loads, and give the states that its schedulers are to load."""
-        unit, tuning = self._unit, self._tuning
-        tuning.plan(self._file.name)
+        unit, comparison = self._unit, self._comparison
+        comparison.account_for_overruled(self._file.name)
+        tuning = Tuning(self._replay, comparison, moved=self._moved)
         add = partial(transaction.add, self._name or next(iter(unit.schedulers)), self._file.name)
         # First, so that it is undone last: an optimizer's load replaces its groups.
         add(self._put_back_groups, None, [dict(group) for group in unit.groups])
@@ -144,8 +149,9 @@ class OptimizerLoad:
                 mine = shared.optim.state_dict()
                 add(shared.optim.load_state_dict, mine, mine)  # For the undo.
             add(self._load, self._state, self._before)
-        transaction.then(self._set_options)
-        for name, record in tuning.records.items():
+            transaction.then(self._check_casts)
+        transaction.then(partial(self._set_options, tuning.options))
+        for name, record in comparison.records(tuning.states).items():
             note = unit.note(name)
             add(partial(_settle, note), (record, True), (note.in_effect, note.settled))
         return tuning.states
@@ -156,14 +162,27 @@ class OptimizerLoad:
 
     def _load(self, state: Any) -> None:
         optimizer = self._unit.optimizer
-        given = dict(state["state"]) if self._alignment else {}  # The load may take entries out.
-        numbers = [n for group in state["param_groups"] for n in group["params"]] if given else []
+        pairs = self._by_parameter(state)  # First, since the load may take entries out.
         optimizer.load_state_dict(state)
-        inner, lost = optimizers.innermost(optimizer), None
-        for number, parameter in zip(numbers, optimizers.parameters_of(optimizer), strict=False):
+        for parameter, given in pairs:
             was = parameter.dtype if state is self._before else self._stored_dtype(parameter)
-            moments.undo_casts(inner, parameter, given.get(number), was)
-            lost = lost or moments.narrowed(inner, parameter, given.get(number))
+            moments.undo_casts(optimizers.innermost(optimizer), parameter, given, was)
+
+    def _by_parameter(self, state: Any) -> list[tuple[torch.Tensor, Any]]:
+        if not (self._alignment and is_usual(state)):
+            return []
+        numbers = (number for group in state["param_groups"] for number in group["params"])
+        pairs = zip(optimizers.parameters_of(self._unit.optimizer), numbers, strict=True)
+        return [(p, state["state"][number]) for p, number in pairs if state["state"].get(number)]
+
+    def _check_casts(self) -> None:
+        """Moments follow their parameter into another dtype, where they may not fit."""
+        loaded, lost = getattr(optimizers.innermost(self._unit.optimizer), "state", {}), None
+        for parameter, given in self._by_parameter(self._state):
+            check_casts(
+                given, loaded.get(parameter), f"The state of {self._name!r}", self._file.name
+            )
+            lost = lost or moments.narrowed(given, loaded.get(parameter))
         if lost:
             warn(f"Loading narrowed {self._name!r} from {lost[0]} to {lost[1]}.")
 
@@ -174,12 +193,13 @@ class OptimizerLoad:
         source = self._alignment and self._alignment.source(parameter)
         weights = self._file.entries.get(source[0]) if source else None
         stored = weights.get(source[1]) if source and isinstance(weights, Mapping) else None
-        # A parameter that is in no module is, as a rule, built as it was before.
-        return getattr(stored, "dtype", None if source else parameter.dtype)
+        if not source:  # A parameter that is in no module is, as a rule, built as it was before.
+            return parameter.dtype
+        return getattr(torch, str(getattr(stored, "dtype", "")).removeprefix("torch."), None)
 
-    def _set_options(self) -> None:
+    def _set_options(self, changes: list[Table]) -> None:
         inner = optimizers.innermost(self._unit.optimizer)
-        for group, options in zip(self._unit.groups, self._tuning.options, strict=True):
+        for group, options in zip(self._unit.groups, changes, strict=True):
             for key, value in options_of(options).items():
                 if value is UNSET:
                     group.pop(key, None)

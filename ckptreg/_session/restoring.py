@@ -15,6 +15,7 @@ from ckptreg._session.opened import Opened
 from ckptreg._session.optimizer_load import OptimizerLoad
 from ckptreg._session.ranks import Ranks
 from ckptreg._state import rng, schedules
+from ckptreg._state.casts import check_casts
 from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
 from ckptreg._state.modules import ModuleLoad
@@ -47,6 +48,9 @@ class Restoration(Transaction):
                     module, stored, file.reviver, plugins, "resume", name=name, strict=strict
                 )
         plugins.notify("on_resume", payload=file, plan=plan)
+        file.check_world_size(
+            ranks.size, {*state.objects, *state.plugins, RNG} - plan.skipped.keys()
+        )
         self.modules = {n: load for n, load in self.modules.items() if n not in plan.skipped}
         for load in self.modules.values():
             load.check()
@@ -58,7 +62,7 @@ class Restoration(Transaction):
             self._plan_others()
         finally:
             rng.restore(generators_before)  # Asking a loader for its state can draw from them.
-        self._plan_generators(ranks, generators_before)
+        self._plan_generators(generators_before)
 
     def _entry(self, name: str) -> Any:
         key, value = self._file.entry(name)
@@ -115,6 +119,7 @@ class Restoration(Transaction):
     def _plan_load(self, name: str, value: Any, state: Any) -> None:
         before = detached(value.state_dict())
         self.add(name, self._file.name, partial(_load_now, value), state, before)
+        self.then(lambda: check_casts(state, value.state_dict(), name, self._file.name))
 
     def _revived(self, name: str, value: Any, stored: Any) -> Any:
         """The stored state as its object expects it, or None if it is not to be loaded."""
@@ -183,15 +188,13 @@ class Restoration(Transaction):
         for edit in self.edits:
             logger.warning("Going on from %s with a new setting. %s.", self._file.name, edit)
 
-    def _plan_generators(self, ranks: Ranks, before: dict[str, Any]) -> None:
+    def _plan_generators(self, before: dict[str, Any]) -> None:
         file = self._file
-        saved = len(file.header.ranks) if file.header else 0
         if RNG in self._plan.skipped:
             return
-        if saved and saved != ranks.size:
-            warn(f"{file.name} is from {saved} ranks, not {ranks.size}; this resume is not exact.")
         if RNG in file.mine:
-            self.add(RNG, file.name, rng.restore, file.reviver.reader.load(file.mine[RNG]), before)
+            restore = partial(rng.restore, modules=self._state.modules.values())
+            self.add(RNG, file.name, restore, file.reviver.reader.load(file.mine[RNG]), before)
         else:
             self._plan.skip(RNG, "the file has no generator state for this process")
 

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ckptreg._errors import listing
-from ckptreg._state.settings import Record, Table, is_fixed, same
+from ckptreg._state.records import FUNCTION, Record, Table, is_fixed, same
 
 # "edited" is for adapters. It applies the edits that a file's record proves, and no others.
 Choice = Literal["new", "stored", "edited"] | None
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "not set"})()
 
-# A scheduler's copies of the groups' first values.
-BASES = ("base_lrs", "base_values", "warmup_steps")
+# The keys of the edits that replace an object by one of another class, and that remove a scheduler.
+CLASS, SCHEDULE = "the class", "the list of schedulers"
+
+# A scheduler's copies of the groups' first values, and what timm's derive from them.
+_BASES = ("base_lrs", "base_values", "warmup_steps")
 # Its lists with an item for each group, which grow if a group is added during training.
-_BY_GROUP = (*BASES, "min_lrs", "max_lrs", "min_values", "lr_lambdas")
+_BY_GROUP = (*_BASES, "min_lrs", "max_lrs", "min_values", "lr_lambdas")
 _USUAL_OPTIONS = frozenset(["lr", "betas", "momentum", "weight_decay", "eps"])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Edit:
     """A setting in the table ``index`` of the object ``name``, with its two values."""
 
@@ -36,11 +38,23 @@ class Edit:
 
 @dataclass
 class Differences:
-    """``edits`` are proven by the file's record. For the ``doubts`` it has none, and all that is
-    known is that the stored value is another, which may be training's doing."""
+    """Differences, by how sure they are.
+
+    Attributes:
+        edits: Those that the file's record proves.
+        doubts: Those for which it has none. The stored value is another, but training may have
+            made it so.
+    """
 
     edits: list[Edit] = field(default_factory=list)
     doubts: list[Edit] = field(default_factory=list)
+
+    @property
+    def all(self) -> list[Edit]:
+        return self.edits + self.doubts
+
+    def only(self, wanted: Callable[[Edit], bool]) -> Differences:
+        return Differences([*filter(wanted, self.edits)], [*filter(wanted, self.doubts)])
 
 
 def in_groups(
@@ -77,7 +91,7 @@ def in_groups(
                 value is UNSET or same(new, value) or may_count
             ):
                 found.doubts.append(Edit(name, index, key, value, new))
-        if _is_partial(mine):  # The live optimizer was first seen after it had been trained.
+        if is_partial(mine):  # The live optimizer was first seen after it had been trained.
             found.edits += [
                 Edit(name, index, key, old, new)
                 for key, new in live.defaults.items()
@@ -107,7 +121,8 @@ def _values(key: str, mine: Table, theirs: Table, current: Table) -> tuple[Any, 
     return old, new, value
 
 
-def _is_partial(table: Table) -> bool:
+def is_partial(table: Table) -> bool:
+    """Whether a table was made after training began."""
     return all(map(is_fixed, table))
 
 
@@ -132,18 +147,16 @@ def _agree(key: str, first: Any, second: Any) -> bool:
 
 def in_kind(name: str, live: Record, stored: Record) -> list[Edit]:
     differs = stored.kind and stored.kind != live.kind
-    return [Edit(name, 0, "the class", stored.kind, live.kind)] if differs else []
+    return [Edit(name, 0, CLASS, stored.kind, live.kind)] if differs else []
 
 
-def arguments_of(value: Any) -> set[str]:
-    """The names that the constructors of an object's classes take."""
-    constructors = (vars(kind).get("__init__") for kind in type(value).__mro__)
-    return {
-        argument
-        for constructor in constructors
-        if inspect.isfunction(constructor)
-        for argument in inspect.signature(constructor).parameters
-    }
+def is_base(key: str, value: Any) -> bool:
+    """Whether a scheduler's setting only repeats the values that the groups were built with."""
+    return key.endswith(_BASES) and isinstance(value, list)
+
+
+def is_in_function(key: str) -> bool:
+    return key.startswith((f"{FUNCTION} ", f"{FUNCTION}'s "))
 
 
 def sentences(edits: Iterable[Edit], groups: Mapping[str, int]) -> list[str]:
@@ -157,7 +170,7 @@ def sentences(edits: Iterable[Edit], groups: Mapping[str, int]) -> list[str]:
             alike[edit.name, key, repr(edit.old), repr(edit.new)].append(edit.index)
     result = []
     for (name, key, old, new), indices in alike.items():
-        some = len(indices) < groups.get(name, 0) and key != "the class"
+        some = len(indices) < groups.get(name, 0) and key not in (CLASS, SCHEDULE)
         where = f" in group{'s' if indices[1:] else ''} {listing(indices)}" if some else ""
         result.append(f"{name!r}: {key} was {old} and is now {new}{where}")
     return result

@@ -61,7 +61,9 @@ class LiveState:
             "names": list(payload),
             "modules": list(modules),
             "parameters": {n: optimizers.describe(v, names) for n, v in self.optimizers.items()},
-            "settings": {n: record for unit in self.units for n, record in unit.records().items()},
+            "settings": {
+                n: record for unit in self.units for n, record in unit.described().items()
+            },
             "loose": {n: loose.capture(n, v, names, rest) for n, v in self.optimizers.items()},
         }
 
@@ -75,9 +77,6 @@ class LiveState:
             for name in sorted(modules, key=lambda name: (name == "model", name))
             for parameter, key in modules[name].parameter_keys().items()
         }
-
-    def needs_all_ranks(self) -> bool:
-        return self.is_sharded() or any(map(zero.inside, self.optimizers.values()))
 
     def is_sharded(self) -> bool:
         return any(is_sharded(p) for module in self.modules.values() for p in module.parameters())

@@ -34,6 +34,14 @@ _NEEDS = (
 )
 
 
+def is_anothers(optimizer: Any, state: Any) -> bool:
+    """Adamax has Adam's options, so only its state tells the two apart."""
+    if not isinstance(state, Mapping) or "exp_avg" not in state:
+        return False
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    return is_torchs and ("exp_inf" in state) != isinstance(optimizer, torch.optim.Adamax)
+
+
 def laid_out_like(parameter: torch.Tensor, state: Any) -> Any:
     """The state in its parameter's memory format, since fused kernels pair elements by address."""
     if not isinstance(state, dict) or not _is_ordinary(parameter) or parameter.dim() < 2:
@@ -54,8 +62,8 @@ def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, was: Any) ->
     """Put back what torch's ``load_state_dict`` has spoilt.
 
     torch casts every tensor to its parameter's dtype, though the optimizer may have kept it as
-    integers or in a wider type, and it turns a string into the description of a generator. A floating
-    type is put back only if ``was``, the dtype of the stored parameter, is the live one's too.
+    integers or in a wider type, and it turns a string into the description of a generator. A
+    floating type is put back only if ``was``, the stored parameter's dtype, is the live one's too.
     """
     loaded = getattr(optimizer, "state", {}).get(parameter)
     if not (isinstance(given, dict) and isinstance(loaded, dict)):
@@ -78,11 +86,10 @@ def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, was: Any) ->
             loaded[key] = restored(given[key], loaded[key])
 
 
-def narrowed(optimizer: Any, parameter: torch.Tensor, given: Any) -> tuple[Any, Any] | None:
+def narrowed(given: Any, loaded: Any) -> tuple[torch.dtype, torch.dtype] | None:
     """The stored and the loaded dtype of some state that has lost precision, if there is any."""
-    loaded = getattr(optimizer, "state", {}).get(parameter, {})
-    for key, before in given.items() if isinstance(given, dict) else ():
-        after = loaded.get(key)
+    for key in given.keys() & loaded.keys() if type(given) is type(loaded) is dict else ():
+        before, after = given[key], loaded[key]
         both = key != "step" and torch.is_tensor(before) and torch.is_tensor(after)
         if both and after.element_size() < before.element_size():
             return before.dtype, after.dtype

@@ -50,24 +50,26 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 def has_stepped(optimizer: Any) -> bool | None:
     """Whether an optimizer has taken a step. None if it would not show, as with plain SGD."""
     inner = innermost(optimizer)
-    inner = getattr(inner, "optim", inner)  # ZeRO keeps this rank's state in there.
-    state = getattr(inner, "state", None)
-    if isinstance(state, Mapping) and any(
-        map(len, filter(lambda s: isinstance(s, Mapping), state.values()))
-    ):
-        return count_of_steps(state) != 0  # Adagrad makes its state when it is built.
-    groups = groups_of(optimizer) or ()
-    options = ((k, v) for group in groups for k, v in group.items() if k in _SIGNATURE)
-    if isinstance(state, Mapping) and any(key != "momentum" or value for key, value in options):
-        return False
+    state = getattr(getattr(inner, "optim", inner), "state", None)  # ZeRO has another inside.
+    if isinstance(state, Mapping):
+        if any(not isinstance(entry, Mapping) or entry for entry in state.values()):
+            return count_of_steps(state) != 0  # Adagrad makes its state when it is built.
+        signature = _SIGNATURE.intersection(getattr(inner, "defaults", ()))
+        groups = groups_of(optimizer) or ()
+        if signature - {"momentum"} or (signature and all(g.get("momentum") for g in groups)):
+            return False
     return any(parameter.grad is not None for parameter in parameters_of(optimizer)) or None
 
 
 def count_of_steps(state: Mapping[Any, Any]) -> int | None:
     """How often an optimizer with this ``state`` has stepped, if it counts that."""
     steps = (entry.get("step") for entry in state.values() if isinstance(entry, Mapping))
-    counts = [step for step in steps if isinstance(step, int | float) or torch.is_tensor(step)]
+    counts = [step for step in steps if isinstance(step, int | float) or _is_one_number(step)]
     return int(max(float(count) for count in counts)) if counts else None
+
+
+def _is_one_number(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta
 
 
 def is_usual(state: Any) -> bool:
@@ -120,7 +122,8 @@ class Alignment:
         fresh: The parameters that are left without state.
         origins: The stored group that each live one takes its options from.
         options: The stored options of each live group.
-        regrouped: Whether any group has another position than it had.
+        regrouped: Whether any parameter is in a group with another position than its own had.
+        resized: Whether there are more or fewer groups.
         merged: Whether a live group unites stored ones that had different options.
     """
 
@@ -140,7 +143,7 @@ class Alignment:
         self.fresh: list[str] = []
         self.origins: list[int | None] = []
         self.options: list[dict[str, Any]] = []
-        self.regrouped = self.merged = False
+        self.regrouped = self.resized = self.merged = False
 
     def source(self, parameter: torch.Tensor) -> Name:
         """The name under which the file has a live parameter."""
@@ -158,7 +161,8 @@ class Alignment:
         self._check_order(stored, places, sizes)
         if described:
             self._check_none_is_lost(stored, described, places)
-        self.regrouped = len(places) != len(groups) or any(
+        self.resized = len(places) != len(groups)
+        self.regrouped = any(
             place[0] != index for index, found in enumerate(places) for place in found if place
         )
         rest = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
@@ -295,10 +299,11 @@ class Alignment:
         self.origins.append(origins[0] if origins else None)
         self.options.append(options[0] if options else {})
         if options:
-            # A hand-written schedule may put a momentum in Adam's groups, or betas in SGD's.
             needed = getattr(innermost(self._optimizer), "defaults", live).keys() & live.keys()
             lacking, foreign = needed - options[0].keys(), options[0].keys() - live.keys()
-            foreign -= {"momentum", "betas"} if "nesterov" in options[0] else {"momentum"}
+            # A hand-written schedule may put a momentum in Adam's groups, or betas in SGD's.
+            if _SIGNATURE & needed:
+                foreign -= {"momentum", "betas"} if "nesterov" in options[0] else {"momentum"}
             if differing := _SIGNATURE & (lacking | foreign):
                 raise self.mismatch(f"it is another optimizer's; see {listing(sorted(differing))}")
         return {**live, **self.options[-1]}
@@ -306,6 +311,8 @@ class Alignment:
     def _moments(self, parameter: Any, number: Any, stored: Any, was: Any) -> Any:
         if torch.nn.parameter.is_lazy(parameter):  # It will take its shape from the same file.
             return self._reviver.revive(stored, ABSENT, (self._name, "state", number))
+        if moments.is_anothers(innermost(self._optimizer), stored):
+            raise self.mismatch("it is another optimizer's")
         shape = tuple(parameter.shape)
         entries = stored if isinstance(stored, dict) else {}
         tensors = {key: tuple(value.shape) for key, value in entries.items() if is_tensor(value)}

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from ckptreg._errors import CheckpointError, MismatchError, listing
+from ckptreg._errors import CheckpointError, MismatchError, listing, logger
 from ckptreg._state import optimizers, schedules
+from ckptreg._state.records import Record, Table, data_in, options_of, same, settings_in, table_of
 from ckptreg._state.schedules import Position
-from ckptreg._state.settings import Table, Unit, data_in, options_of, same, settings_in, table_of
+from ckptreg._state.settings import Unit
 from ckptreg._state.transaction import detached
 
 
@@ -30,7 +33,8 @@ class Replay:
     Attributes:
         unit: The live optimizer and schedulers.
         stored: The stored states of those schedulers that are resumed.
-        stored_options: The stored options for each live group.
+        origins: The stored group that each live one goes back to.
+        options: That group's stored options.
         position: Where the run is, if its trainer says so.
         next_step: The step that the run goes on with.
         updates: How often the stored optimizer had stepped, if it counts that.
@@ -38,10 +42,46 @@ class Replay:
 
     unit: Unit
     stored: Mapping[str, Any]
-    stored_options: Sequence[Table]
+    origins: Sequence[int | None]
+    options: Sequence[Table]
     position: Position | None
     next_step: int
     updates: int | None
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        """The stored options in the form in which they are compared."""
+        return [table_of(options) for options in self.options]
+
+    @cached_property
+    def plateaus(self) -> list[str]:
+        """The schedulers that scores steer."""
+        return [
+            n for n in self.unit.schedulers if schedules.follows_scores(self.unit.note(n).state)
+        ]
+
+    @cached_property
+    def skipped(self) -> list[str]:
+        """The others, as far as they are not resumed."""
+        return [name for name in self.unit.schedulers if name not in [*self.stored, *self.plateaus]]
+
+    def old_base(self, record: Record, index: int, key: str) -> Any:
+        """The value that a stored group was built with, or None if that is not known."""
+        origin, live = self.origins[index], self.unit.note().built
+        if (first := f"initial_{key}") in self.tables[index]:
+            return self.tables[index][first]
+        if (origin, key) in record.assumed:
+            return None
+        inherits = key in live.defaults and same(live.table(index).get(key), live.defaults[key])
+        return record.table(origin).get(key, record.defaults.get(key) if inherits else None)
+
+    def run_if_possible(self, names: Sequence[str]) -> Outcome | None:
+        """As ``run``, for a caller that has another way where the schedulers cannot get there."""
+        try:
+            return self.run(names)
+        except MismatchError as error:
+            logger.info("Going on without a replay. %s", error)
+            return None
 
     def run(self, names: Sequence[str], *, stored_start: Sequence[Table] | None = None) -> Outcome:
         """Step the named schedulers. The live objects are left as they were.
@@ -58,7 +98,7 @@ class Replay:
                 self._rewind(name, as_stored=stored_start is not None)
                 if (count := self._count(name, live_counts[name], stored_start)) is not None:
                     counts[name] = count
-            for group, start in zip(unit.groups, self._start(names), strict=True):
+            for group, start in zip(unit.groups, self.start(names), strict=True):
                 group.update(detached(start))
             for group, start in zip(unit.groups, stored_start or (), strict=False):
                 group.update(start)
@@ -74,7 +114,7 @@ class Replay:
             states = {n: detached(unit.schedulers[n].state_dict()) for n in [*counts, *told]}
             return Outcome(states, [options_of(group) for group in unit.groups])
 
-    def _start(self, names: Sequence[str]) -> list[Table]:
+    def start(self, names: Sequence[str]) -> list[Table]:
         """The groups' options before the schedulers' first step."""
         first = self.unit.note(names[0]).options if names else []
         return [*first, *self.unit.note().options[len(first) :]][: len(self.unit.groups)]
@@ -122,7 +162,7 @@ class Replay:
     def _was_stepped_last(self, name: str) -> bool:
         """Of torch's schedulers that take turns, the last is the one that knows the stored rate."""
         last = table_of(self.stored.get(name) or {}).get("_last_lr")
-        return same(last, [table_of(options).get("lr") for options in self.stored_options])
+        return same(last, [table.get("lr") for table in self.tables])
 
     def _finish_epoch(self, name: str) -> None:
         """``CosineAnnealingWarmRestarts`` may have been stepped to a fraction of an epoch."""
@@ -133,8 +173,8 @@ class Replay:
     def _last_told(self, name: str) -> int:
         """The step at which the stored schedule gives the stored rate, or else the likeliest."""
         scheduler = self.unit.schedulers[name]
-        (key,) = schedules.driven(scheduler)
-        wanted = [table_of(options).get(key) for options in self.stored_options]
+        key = schedules.main_option(scheduler)
+        wanted = [table.get(key) for table in self.tables]
         likeliest = next(schedules.likely_steps(scheduler, self.next_step, self.updates))
         if settings_in(self.stored[name]).keys() != settings_in(scheduler.state_dict()).keys():
             return likeliest
@@ -147,21 +187,26 @@ class Replay:
 
 
 def overlaid(state: Any, other: Any) -> Any:
-    """A scheduler's state with the values of another, at any depth of inner schedulers."""
+    """A copy of a scheduler's state with the values of another, in inner schedulers too."""
     if not (isinstance(state, Mapping) and isinstance(other, Mapping)):
         return state
     result = {**state, **other}
     if "_schedulers" in state and "_schedulers" in other:
         pairs = zip(state["_schedulers"], other["_schedulers"], strict=True)
         result["_schedulers"] = [overlaid(*pair) for pair in pairs]
+    for key, inner in state.items():
+        if schedules.is_inner(inner):
+            result[key] = copy.copy(inner)
+            vars(result[key]).update(detached(overlaid(vars(inner), other.get(key, {}))))
     return result
 
 
 def _without_progress(state: Any) -> Any:
-    settings = settings_in(state)
-    result = {key: value for key, value in data_in(dict(state)).items() if key in settings}
-    if "_schedulers" in state:
-        result["_schedulers"] = [_without_progress(inner) for inner in state["_schedulers"]]
+    data, settings = data_in(state), settings_in(state)
+    result = {key: value for key, value in data.items() if key in settings}
+    result |= {k: _without_progress(v) for k, v in data.items() if type(v) is schedules.Attributes}
+    if "_schedulers" in data:
+        result["_schedulers"] = [_without_progress(inner) for inner in data["_schedulers"]]
     return result
 
 
@@ -171,7 +216,9 @@ def _rehearsal(unit: Unit, names: Sequence[str]) -> Iterator[None]:
     with ExitStack() as undo, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Schedulers warn if the optimizer has not stepped.
         for scheduler in (unit.schedulers[name] for name in names):
-            undo.callback(scheduler.load_state_dict, detached(scheduler.state_dict()))
+            state = scheduler.state_dict()
+            undo.callback(scheduler.load_state_dict, detached(state))
+            scheduler.load_state_dict(detached(overlaid(state, {})))  # Copies of inner schedulers.
         for group in unit.groups:
             undo.callback(put_back(group), dict(group))
             group.update(options_of(group))  # Copies, since a tensor is changed in place.
@@ -187,7 +234,7 @@ def _rehearsal(unit: Unit, names: Sequence[str]) -> Iterator[None]:
         except Exception as error:
             raise MismatchError(
                 f"{listing(names)} could not be stepped up to the resumed step: {error!r}. Nothing "
-                "was changed. Give it settings that reach that step."
+                f"was changed. Give it settings that reach that step, or pass skip={[*names]!r}."
             ) from error
 
 

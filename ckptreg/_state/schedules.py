@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,21 +60,58 @@ def optimizer_of(scheduler: Any) -> Any:
     return next((value for value in candidates if groups_of(value) is not None), None)
 
 
+class Attributes(dict[str, Any]):
+    """The attributes of a scheduler that another has in its state as a whole object."""
+
+
+def is_inner(value: Any) -> bool:
+    """Whether an attribute of a scheduler is a scheduler too, as a warm-up's successor is."""
+    return hasattr(value, "optimizer") and scheduler_in("", value) is value
+
+
 def parts(scheduler: Any) -> Iterator[Any]:
-    """A scheduler, and those that are chained or put in sequence inside it."""
+    """A scheduler, and those inside it."""
     yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
+    others = filter(is_inner, getattr(scheduler, "__dict__", {}).values())
+    for inner in (*getattr(scheduler, "_schedulers", ()), *others):
         yield from parts(inner)
+
+
+def inner_states(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The states of the schedulers inside one, each under a label."""
+    found = {f"schedulers[{i}]": inner for i, inner in enumerate(state.get("_schedulers", ()))}
+    found |= {key: value for key, value in state.items() if isinstance(value, Attributes)}
+    return found | {key: vars(value) for key, value in state.items() if is_inner(value)}
+
+
+def is_well_known(scheduler: Any) -> bool:
+    """Whether it is known which entries of a scheduler's state are changed by stepping it."""
+    return all(
+        type(part).__module__.startswith(("torch.", "mmengine.")) or is_told_the_step(part)
+        for part in parts(scheduler)
+    )
+
+
+def functions_of(scheduler: Any) -> list[Any]:
+    return list(getattr(scheduler, "lr_lambdas", ()))
+
+
+def main_option(scheduler: Any) -> str:
+    return str(getattr(scheduler, "param_name", getattr(scheduler, "param_group_field", "lr")))
 
 
 def driven(scheduler: Any) -> set[str]:
     """The options of the parameter groups that a scheduler sets."""
-    keys = set()
-    for part in parts(scheduler):
-        keys.add(getattr(part, "param_name", None) or getattr(part, "param_group_field", "lr"))
-        if getattr(part, "cycle_momentum", False) or "momentum" in keys:
-            keys |= {"momentum", "betas"}
+    keys = {main_option(part) for part in parts(scheduler)}
+    if "momentum" in keys or any(getattr(p, "cycle_momentum", False) for p in parts(scheduler)):
+        keys |= {"momentum", "betas"}
     return keys
+
+
+def last_values(state: Any) -> list[Any]:
+    """The value that a scheduler last gave each group, if its state has that."""
+    held = state if isinstance(state, Mapping) else {}
+    return next((list(held[key]) for key in LAST_VALUES if isinstance(held.get(key), list)), [])
 
 
 def follows_scores(state: Any) -> bool:
@@ -94,7 +130,7 @@ def count_in(state: Any) -> int | None:
         return None
     for key in COUNTERS:
         if isinstance(state.get(key), int | float):
-            return math.floor(state[key])
+            return int(state[key])
     return count_in(state["_schedulers"][0]) if state.get("_schedulers") else None
 
 

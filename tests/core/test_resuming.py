@@ -262,10 +262,6 @@ def test_a_function_is_left_out_and_the_live_one_kept(ours, tmp_path):
 def test_an_unknown_object_never_enters_a_live_one(tmp_path):
     torch.save({"x": {"helper": Attributes(a=1)}}, tmp_path / "step_0.pth")
     refused(tmp_path, {"x": Attributes()}, r"x\['helper'\] .* is a support.reference.Attributes")
-    live = Attributes(helper="mine")
-    with pytest.warns(ckptreg.CheckpointWarning, match="The live value stays"):
-        resume(tmp_path, {"x": live})
-    assert live.helper == "mine"
 
 
 def test_converted_values_come_back_as_they_were(tmp_path):

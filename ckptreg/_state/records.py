@@ -1,0 +1,232 @@
+"""The record of what an optimizer or a scheduler was built with, as plain data to compare."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from types import CellType
+from typing import Any
+
+import torch
+
+from ckptreg._formats.limits import MalformedError
+from ckptreg._state import optimizers, schedules
+from ckptreg._state.transaction import detached
+
+Table = dict[str, Any]
+
+# How the keys begin under which the numbers in a scheduler's function are recorded.
+FUNCTION = "function"
+
+# Entries of a scheduler's state that say how far it has got, or that only affect what it prints.
+_PROGRESS = frozenset(
+    [
+        *schedules.COUNTERS,
+        *schedules.LAST_VALUES,
+        *schedules.SCORES,
+        *("_step_count", "last_step", "T_cur", "T_i", "metric", "restore_lr", "verbose"),
+        *("mode_worse", "rule_worse", "_get_lr_called_within_step", "_is_initial"),
+    ]
+)
+# What a scheduler's constructor puts in the parameter groups, besides `initial_lr` and the like.
+_PUT_BY_SCHEDULERS = frozenset(["max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"])
+_LONGEST_LIST = 1000
+_NOT_DATA: Any = object()
+
+
+@dataclass
+class Record:
+    """The settings that one optimizer or scheduler is known to have been built with.
+
+    Attributes:
+        kind: The name of its class.
+        tables: A table for each parameter group of an optimizer, or one for a scheduler. A key
+            that is absent is not known.
+        defaults: An optimizer's ``defaults``.
+        schedulers: The names of an optimizer's schedulers in the state.
+        assumed: The places, as table and key, of values that the run's objects were built with,
+            but that gave way to those of a file that did not say what its own were built with.
+    """
+
+    kind: str = ""
+    tables: list[Table] = field(default_factory=list)
+    defaults: Table = field(default_factory=dict)
+    schedulers: list[str] = field(default_factory=list)
+    assumed: set[tuple[int, str]] = field(default_factory=set)
+
+    def dump(self) -> Table:
+        return {**vars(self), "assumed": sorted(self.assumed)}
+
+    @staticmethod
+    def of(stored: Mapping[str, Any]) -> Record:
+        record = Record(
+            str(stored["kind"]),
+            [dict(table) for table in stored["tables"]],
+            dict(stored["defaults"]),
+            [str(name) for name in stored["schedulers"]],
+            {(int(table), str(key)) for table, key in stored["assumed"]},
+        )
+        if any(
+            type(key) is not str for table in (*record.tables, record.defaults) for key in table
+        ):
+            raise MalformedError("its header's settings are not as ckptreg writes them")
+        return record
+
+    def table(self, index: int | None) -> Table:
+        return self.tables[index] if index is not None and index < len(self.tables) else {}
+
+
+def options_of(group: Mapping[str, Any]) -> Table:
+    """A copy of a parameter group's settings."""
+    return {key: detached(v) for key, v in group.items() if key not in optimizers.NOT_SETTINGS}
+
+
+def is_fixed(key: str) -> bool:
+    """Whether this option of a group is one that a scheduler sets once, when it is built."""
+    return key.startswith("initial_") or key in _PUT_BY_SCHEDULERS
+
+
+def is_about(key: str, options: Collection[str]) -> bool:
+    """Whether a key is one of these options, or goes with one as ``max_lr`` and ``lr_scale`` do."""
+    return any(key == o or key.endswith(f"_{o}") or key == f"{o}_scale" for o in options)
+
+
+def of_optimizer(optimizer: Any, groups: list[Table], *, late: bool) -> Record:
+    """``late`` says that training has begun, so that only what it leaves alone can be recorded."""
+    defaults = dict(getattr(optimizer, "defaults", None) or {})
+    if late:  # A rate that is a tensor is shared with the groups, and changed in place.
+        defaults = {k: v for k, v in defaults.items() if not isinstance(v, torch.Tensor)}
+    tables = [group_table(group, late=late) for group in groups]
+    return Record(type(optimizer).__name__, tables, group_table(defaults, late=False))
+
+
+def group_table(group: Mapping[str, Any], *, late: bool) -> Table:
+    table = table_of({k: v for k, v in group.items() if k not in optimizers.NOT_SETTINGS})
+    return {key: value for key, value in table.items() if not late or is_fixed(key)}
+
+
+def of_scheduler(scheduler: Any, *, late: bool) -> Record:
+    parts, table = list(schedules.parts(scheduler)), settings_in(scheduler.state_dict())
+    if late:
+        # Any attribute of a user's own scheduler, or of a callable object, may be one that counts.
+        known = schedules.is_well_known(scheduler)
+        table = {k: v for k, v in table.items() if known and not k.endswith("lr_lambdas")}
+    elif schedules.optimizer_of(scheduler) is None:  # It may schedule anything, and hold anything.
+        arguments = arguments_of(scheduler)
+        table = {key: value for key, value in table.items() if key.lstrip("_") in arguments}
+    functions = {id(f): f for part in parts for f in schedules.functions_of(part)}
+    for number, function in enumerate(functions.values(), start=1):
+        label = f"{FUNCTION} {number}'s" if len(functions) > 1 else f"{FUNCTION}'s"
+        table |= {f"{label} {k}": v for k, v in _function_table(function, late=late).items()}
+    outer, *inner = (type(part).__name__ for part in parts)
+    return Record(f"{outer} of {', '.join(inner)}" if inner else outer, [table])
+
+
+def arguments_of(value: Any) -> set[str]:
+    """The names that the constructors of an object's classes take."""
+    constructors = (vars(kind).get("__init__") for kind in type(value).__mro__)
+    return {
+        argument
+        for constructor in constructors
+        if inspect.isfunction(constructor)
+        for argument in inspect.signature(constructor).parameters
+    }
+
+
+def _function_table(function: Any, *, late: bool) -> Table:
+    """The numbers in a ``LambdaLR``'s function. It is not called, since it may keep state."""
+    table: Table = {}
+    if isinstance(function, partial):
+        table = {"arguments": function.args, **function.keywords}
+        function = function.func
+    if inspect.isfunction(function):
+        # Python versions fold constants differently, so only those of the same one are compared.
+        constants = [c for c in function.__code__.co_consts if type(c) in (int, float)]
+        table["constants (Python {}.{})".format(*sys.version_info)] = constants
+        table["defaults"] = function.__defaults__
+        if not late:  # Training may assign to a variable that the function reads.
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            table |= {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+    # A whole config, with a path or a date in it, would differ where the function does not.
+    return {
+        key: value
+        for key, value in table_of(table).items()
+        if all(type(v) in (int, float) for v in (value if type(value) is list else [value]))
+    }
+
+
+def settings_in(state: Any) -> Table:
+    """The settings in a scheduler's state. Those of inner schedulers get a prefix."""
+    if not isinstance(state, Mapping):
+        return {}
+    inner = schedules.inner_states(state)
+    table = table_of({k: v for k, v in state.items() if k not in {*_PROGRESS, "_schedulers"}})
+    for label, part in inner.items():
+        table.pop(label, None)
+        table |= {f"{label}.{key}": value for key, value in settings_in(part).items()}
+    return table
+
+
+def is_same_kind(live: Any, stored: Any) -> bool:
+    """Whether two schedulers' states have the same settings, but for a few that versions add."""
+    mine, theirs = (
+        {key for key in settings_in(state) if not key.rpartition(".")[2].startswith("_")}
+        for state in (live, stored)
+    )
+    return stored is not None and (mine <= theirs or theirs <= mine)
+
+
+def table_of(values: Mapping[Any, Any]) -> Table:
+    """The entries that can be compared, in a form that does not depend on how they were stored."""
+    table = {key: _comparable(value) for key, value in values.items() if type(key) is str}
+    return {key: value for key, value in table.items() if value is not _NOT_DATA}
+
+
+def _comparable(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Counter):  # MultiStepLR's milestones.
+        value = sorted(value.elements())
+    elif type(value) is torch.Tensor or type(value).__module__ == "numpy":
+        return _comparable(value.tolist()) if hasattr(value, "tolist") else _NOT_DATA
+    if isinstance(value, Mapping):
+        return table_of(value)
+    if not isinstance(value, list | tuple):
+        return _NOT_DATA
+    items = [_comparable(item) for item in value]
+    if any(item is _NOT_DATA for item in items):
+        return _NOT_DATA
+    if len(items) > _LONGEST_LIST:  # A schedule that was worked out in advance.
+        rounded = [f"{item:.5g}" if type(item) is float else item for item in items]
+        return f"{len(items)} values with the checksum {zlib.crc32(ascii(rounded).encode()):08x}"
+    return items
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two values of tables are equal, up to the rounding of a rate to a float32 tensor."""
+    if isinstance(first, int | float) and isinstance(second, int | float):
+        whole = type(first) is type(second) is int
+        close = not whole and math.isclose(first, second, rel_tol=1e-7)
+        return first == second or close or (first != first and second != second)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same, first, second))
+    return type(first) is type(second) and bool(first == second)
+
+
+def data_in(state: Any) -> Any:
+    """A copy of a scheduler's state without its functions, which would keep the scheduler alive."""
+    if schedules.is_inner(state):
+        state = schedules.Attributes(vars(state))
+    if isinstance(state, Mapping) and not isinstance(state, Counter):
+        kept = {key: data_in(value) for key, value in state.items()}
+        kind = schedules.Attributes if type(state) is schedules.Attributes else dict
+        return kind({key: value for key, value in kept.items() if value is not _NOT_DATA})
+    if type(state) is list and state and all(type(item) is dict for item in state):
+        return [data_in(item) for item in state]
+    return _NOT_DATA if _comparable(state) is _NOT_DATA else detached(state)
