@@ -63,7 +63,7 @@ def has_stepped(optimizer: Any) -> bool | None:
 
 def count_of_steps(state: Mapping[Any, Any]) -> int | None:
     """How often an optimizer with this ``state`` has stepped, if it counts that."""
-    steps = (entry.get("step") for entry in state.values() if isinstance(entry, Mapping))
+    steps: list[Any] = [entry.get("step") for entry in state.values() if isinstance(entry, Mapping)]
     counts = [step for step in steps if isinstance(step, int | float) or _is_one_number(step)]
     return int(max(float(count) for count in counts)) if counts else None
 
