@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
@@ -16,7 +17,7 @@ from ckptreg._storage.store import Store
 Source = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
-_URL = re.compile(r"[a-zA-Z][\w+.:-]+://")
+_TORCHS_PART = re.compile(r"__\d+_\d+\.distcp")
 
 
 def as_text(source: Source) -> str:
@@ -25,13 +26,26 @@ def as_text(source: Source) -> str:
     return os.fspath(source).removeprefix("file://")
 
 
+def scheme_of(text: str) -> str | None:
+    """A URL's scheme, such as "s3" or "simplecache::s3", or None for a path."""
+    from fsspec.core import split_protocol
+
+    scheme: str | None = split_protocol(text)[0]
+    return scheme
+
+
 def is_url(text: str) -> bool:
-    return bool(_URL.match(text))
+    return scheme_of(text) is not None
+
+
+def is_download(text: str) -> bool:
+    """Whether this is an http(s) URL, which can be read but neither listed nor written."""
+    return scheme_of(text) in ("http", "https")
 
 
 def store_at(directory: Source, options: StorageOptions = None) -> Store:
     text = as_text(directory)
-    if text.startswith(("http://", "https://")):
+    if is_download(text):
         raise ConfigError(f"{text} can be a source, but not a run directory.")
     if not is_url(text):
         return LocalStore(text)
@@ -52,14 +66,21 @@ def split(source: Source, options: StorageOptions = None) -> tuple[Store, str]:
 
 def open_source(source: Source, options: StorageOptions = None) -> Contents:
     """Parse the checkpoint at a path or a URL, leaving its tensors in the file."""
-    if as_text(source).startswith(("http://", "https://")):
+    if is_download(as_text(source)):
         from ckptreg._storage.download import open_url
 
         return detect.parse(open_url(as_text(source)))
     store, name = split(source, options)
     if not store.is_folder(name):
+        if name == "data.pkl" and _is_unzipped(store.list()):
+            raise _unzipped(store.locate())
         return open_in(store, name, folder=False)
     if sharded.MANIFEST not in (names := store.list(name)) and not sharded.has_parts(names):
+        # torch's archives hold one folder, so unzipping may have put that inside another.
+        inner = [f"{name}/{part}" for part, item in names.items() if item.folder]
+        for folder in [name, *inner[: len(names) == 1]]:
+            if _is_unzipped(store.list(folder)):
+                raise _unzipped(store.locate(folder))
         raise NotFoundError(
             f"{store.locate(name)} is a directory, not a checkpoint. Name a file in it; it has "
             f"{listing(sorted(n for n in names if not n.startswith('.')))}."
@@ -74,13 +95,38 @@ def open_in(store: Store, name: str, *, folder: bool) -> Contents:
         manifest = detect.parse(store.open(f"{name}/{sharded.MANIFEST}"))
     except NotFoundError as error:
         if sharded.MANIFEST not in (names := store.list(name)) and sharded.has_parts(names):
+            if any(map(_TORCHS_PART.fullmatch, names)):
+                raise ConfigError(_plain_dcp(store, name)) from None
             raise no_manifest(store, name) from error
         raise
     return sharded.assemble(manifest, str(store.locate(name)), lambda p: store.open(f"{name}/{p}"))
 
 
 def no_manifest(store: Store, name: str) -> CorruptCheckpointError:
+    if any(map(_TORCHS_PART.fullmatch, store.list(name))):
+        return CorruptCheckpointError(_plain_dcp(store, name))
     return CorruptCheckpointError(
         f"{store.locate(name)} is a folder with no {sharded.MANIFEST}: it has lost that, or "
         "ckptreg did not write it."
+    )
+
+
+def _plain_dcp(store: Store, name: str) -> str:
+    folder = str(store.locate(name))
+    return (
+        f"{folder} was written by torch.distributed.checkpoint, whose own folders ckptreg does not "
+        "read. If you trust it, make one file of it and name that: python -m "
+        f"torch.distributed.checkpoint.format_utils dcp_to_torch {shlex.quote(folder)} weights.pth"
+    )
+
+
+def _is_unzipped(names: Collection[str]) -> bool:
+    return "data.pkl" in names and "version" in names
+
+
+def _unzipped(folder: object) -> ConfigError:
+    return ConfigError(
+        f"{folder} is a checkpoint that has been unzipped. torch's files are zip archives, and are "
+        "read as they are, even if named .tar or .zip. Name the original file, or zip the folder "
+        f"again: python -m zipfile -c weights.pth {shlex.quote(str(folder))}"
     )

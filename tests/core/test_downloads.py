@@ -4,7 +4,9 @@ import copy
 import hashlib
 import http.server
 import io
+import socket
 import threading
+import traceback
 import urllib.parse
 
 import pytest
@@ -20,22 +22,33 @@ def server(tmp_path, monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
-            site.requests.append(path)
-            if path not in site.files:
-                return self.send_error(404)
+            if status := site.refusals.get(self.command, path not in site.files and 404):
+                return self.send_error(status)
+            body = site.files[path]
             self.send_response(200)
-            self.send_header("Content-Length", str(len(site.files[path])))
+            for name, value in {"Content-Length": len(body), **site.describe(body)}.items():
+                self.send_header(name, value)
             self.end_headers()
-            return self.wfile.write(site.files[path][: site.cut])
+            if self.command == "GET":
+                site.requests.append(path)
+                self.wfile.write(body[: site.cut])
+                site.going.wait()
+            return None
+
+        do_HEAD = do_GET
 
         def log_message(self, *args):
             """Quiet."""
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
         site.files, site.requests, site.cut = {}, [], None
+        site.refusals, site.going = {}, threading.Event()
+        site.describe = lambda body: {"ETag": hashlib.sha256(body).hexdigest()}
+        site.going.set()
         site.url = f"http://127.0.0.1:{site.server_port}"
         threading.Thread(target=site.serve_forever, args=[0.01]).start()
         yield site
+        site.going.set()
         site.shutdown()
 
 
@@ -85,11 +98,83 @@ def test_a_bad_download_is_not_cached(content, cut, server, tmp_path):
     assert not cached(tmp_path)
 
 
-@pytest.mark.parametrize("form", ["{}/x.pth?token=hunter2", "http://me:hunter2@127.0.0.1/x.pth"])
-def test_an_error_names_the_url_without_its_secrets(form, server):
-    with pytest.raises(ckptreg.CheckpointError, match="127.0.0.1.*/x.pth") as caught:
-        ckptreg.read(form.format(server.url))
-    assert "hunter2" not in f"{caught.value} {caught.value!r}"
+def dated(body):
+    return {"Last-Modified": f"Mon, 01 Jan 2001 00:00:0{9 - (body == saved(2))} GMT"}
+
+
+@pytest.mark.parametrize("server_has", ["a tag", "no HEAD", "a date", "a recent date", "nothing"])
+def test_changed_content_is_noticed(server_has, server):
+    server.refusals = {"HEAD": 403} if server_has == "no HEAD" else {}
+    server.describe = {
+        "a date": dated,  # The new file is the older one, as after a copy that keeps dates.
+        "a recent date": lambda body: {"Last-Modified": "Fri, 01 Jan 2100 00:00:00 GMT"},
+        "nothing": lambda body: {},
+    }.get(server_has, server.describe)
+    for value in (1, 1, 2, 2):
+        server.files["/x.pth"] = saved(value)
+        assert ckptreg.read(f"{server.url}/x.pth")["x"] == value
+    assert len(server.requests) == (2 if server_has in ("a tag", "a date") else 4)
+
+
+def test_a_cached_file_opens_when_the_server_fails_or_has_gone(server, tmp_path, caplog):
+    server.files["/x.pth"] = saved(1)
+    ckptreg.read(url := f"{server.url}/x.pth")
+    server.refusals = {"HEAD": 503, "GET": 503}
+    with pytest.warns(ckptreg.CheckpointWarning, match="503.*may be older"):
+        assert ckptreg.read(url)["x"] == 1
+    server.shutdown()
+    server.server_close()
+    caplog.clear()
+    assert ckptreg.read(url)["x"] == 1
+    assert "may be older" in caplog.text
+    next(tmp_path.rglob("*.json")).unlink()  # Earlier releases kept no record.
+    assert ckptreg.read(url)["x"] == 1
+    (file := next(tmp_path.rglob("*.pth"))).write_bytes(b"PK")
+    with pytest.raises(ckptreg.StorageError, match=f"{file} is damaged"):
+        ckptreg.read(url)
+
+
+def test_a_file_that_is_known_to_be_outdated_is_not_used(server):
+    server.files["/x.pth"] = saved(1)
+    ckptreg.read(f"{server.url}/x.pth")
+    server.files["/x.pth"], server.refusals = saved(2), {"GET": 503}
+    with pytest.raises(ckptreg.StorageError, match="503"):
+        ckptreg.read(f"{server.url}/x.pth")
+
+
+def test_a_damaged_cache_is_replaced_even_if_the_format_has_no_checksum(server, tmp_path):
+    header = b'{"x":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    server.files["/x.safetensors"] = len(header).to_bytes(8, "little") + header + b"\7"
+    ckptreg.read(url := f"{server.url}/x.safetensors")
+    file = next(tmp_path.rglob("*.safetensors"))
+    for damaged in (file.read_bytes()[:-1] + b"\6", b""):
+        file.write_bytes(damaged)
+        assert ckptreg.read(url)["x"] == 7
+
+
+def test_a_stalled_download_ends(server, tmp_path):
+    server.files["/x.pth"], server.cut = saved(1), 10
+    server.going.clear()
+    socket.setdefaulttimeout(0.3)
+    try:
+        with pytest.raises(ckptreg.StorageError, match="timed out"):
+            ckptreg.read(f"{server.url}/x.pth")
+    finally:
+        socket.setdefaulttimeout(None)
+    assert not cached(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["{}/x.pth?a&token=", "me:{secret}@{}/x.pth?v="])
+@pytest.mark.parametrize("listening", [True, False])
+def test_an_error_names_the_url_without_its_secrets(form, listening, server):
+    secret = "hunter2"
+    url = "http://" + form.format(server.url.removeprefix("http://"), secret=secret) + secret
+    if not listening:
+        server.shutdown()
+        server.server_close()
+    with pytest.raises(ckptreg.StorageError, match=f"{server.url}/x.pth") as caught:
+        ckptreg.read(url)
+    assert secret not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.slow
