@@ -10,7 +10,7 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -n 2 -m "not slow and not install"
 
-test-slow: .venv/ready
+test-slow: .venv/ready .venv-azurite/ready
 	$(BIN)/pytest -n 2 -m slow
 
 test-onedl: .venv-onedl/ready
@@ -65,4 +65,11 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge \
 		python=3.10 pytorch-cpu=2.0.0 numpy=1.26 pip
 	$(@D)/bin/python -m pip install --quiet -r requirements/oldest.txt -e .
+	touch $@
+
+# Azure's emulator, for the tests of stores. It needs Node.js.
+.venv-azurite/ready: requirements/azurite/package.json requirements/azurite/package-lock.json
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	npm ci --prefix $(@D) --loglevel error --ignore-scripts --no-audit --no-fund
 	touch $@

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import inspect
 import logging
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from ckptreg._secrets import scrub
 
@@ -50,7 +52,9 @@ class StorageError(CheckpointError, OSError):
 
     @staticmethod
     def of(what: str, cause: Exception, way_out: str = "") -> StorageError:
-        kind = NotFoundError if isinstance(cause, FileNotFoundError) else StorageError
+        # On NFS, a file that another machine deletes or replaces goes stale under its readers.
+        gone = isinstance(cause, FileNotFoundError) or getattr(cause, "errno", 0) == errno.ESTALE
+        kind = NotFoundError if gone else StorageError
         error = kind(f"{what}: {getattr(cause, 'strerror', None) or cause}. {way_out}".strip())
         error.errno = getattr(cause, "errno", None)
         return error
@@ -58,6 +62,10 @@ class StorageError(CheckpointError, OSError):
 
 class NotFoundError(StorageError, FileNotFoundError):
     """A checkpoint that was asked for does not exist."""
+
+
+class InUseError(StorageError):
+    """A file cannot be deleted or replaced for now, as on Windows while a reader has it open."""
 
 
 class DirectoryBusyError(CheckpointError):
@@ -99,14 +107,18 @@ def _callers_level() -> int:
     return level
 
 
+@contextmanager
+def later_if_in_use() -> Iterator[None]:
+    """For tidying that the next save repeats, so that a reader's open file fails no save."""
+    try:
+        yield
+    except InUseError as error:
+        logger.warning("%s The next save will try again.", error)
+
+
 def printable(text: object) -> str:
     """Spell out control characters, so that a terminal shows them and does not obey them."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
-def without_secrets(text: object) -> str:
-    """Cut the passwords and query strings out of any URLs."""
-    return scrub(text)
 
 
 def listing(names: Iterable[object], limit: int = 6) -> str:

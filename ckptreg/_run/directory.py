@@ -229,7 +229,7 @@ class Directory:
         self.claim()
         with self._changing():
             pruning.verify_newest(self.files)
-            pruning.prune(self.files)
+            pruning.prune(self.files, now=True)
 
     def tidy(self) -> None:
         """Finish what a dead writer left undone, unless a writer is at work.

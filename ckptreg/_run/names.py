@@ -8,7 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, logger, warn
+from ckptreg._errors import (
+    ConfigError,
+    CorruptCheckpointError,
+    NotFoundError,
+    later_if_in_use,
+    logger,
+    warn,
+)
 from ckptreg._formats import detect
 from ckptreg._formats.sharded import MANIFEST
 from ckptreg._policy.history import Track
@@ -61,13 +68,15 @@ def update(files: Files) -> None:
     while wish := next((w for w in _wishes(files) if not (w in tried or _holds(files, w))), None):
         tried.add(wish)
         try:
-            _grant(files, wish)
+            with later_if_in_use():
+                _grant(files, wish)
         except CorruptCheckpointError as error:
             warn(f"{error} It cannot become {wish.name}.")
             files.mark_damaged(wish.source, str(error))
     for name in _outdated(files):
-        files.make_room(name)
-        files.delete(name, "it no longer names the best or the latest")
+        with later_if_in_use():
+            files.make_room(name)
+            files.delete(name, "it no longer names the best or the latest")
 
 
 def _wishes(files: Files) -> Iterator[_Wish]:

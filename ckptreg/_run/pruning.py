@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Set
+from contextlib import nullcontext
 
-from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
+from ckptreg._errors import CorruptCheckpointError, NotFoundError, later_if_in_use, warn
 from ckptreg._policy.history import Checkpoint
 from ckptreg._policy.retention import Verdict, verdicts
 from ckptreg._run.catalog import MARKED, File
@@ -80,10 +81,11 @@ def doomed(files: Files, judged: list[Verdict]) -> list[tuple[File, Verdict]]:
     return sorted(found, key=lambda pair: pair[1].checkpoint.step)
 
 
-def prune(files: Files) -> None:
+def prune(files: Files, *, now: bool = False) -> None:
+    """Delete what is not kept. A file that is in use waits for the next save, unless ``now``."""
     judged = judge(files) if files.plugins.implements("should_keep") else []
     files.catalog.reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}
-    _delete_unkept(files, judged + judge_marked(files))
+    _delete_unkept(files, judged + judge_marked(files), now=now)
 
 
 def prune_marked(files: Files, newest_name: str) -> None:
@@ -91,13 +93,15 @@ def prune_marked(files: Files, newest_name: str) -> None:
     _delete_unkept(files, judge_marked(files, newest_name))
     for name in files.store.list(MARKED):
         if f"{MARKED}/{name}" != newest_name and files.layout.match(name):
-            files.delete(f"{MARKED}/{name}", "a newer checkpoint is marked")
+            with later_if_in_use():
+                files.delete(f"{MARKED}/{name}", "a newer checkpoint is marked")
 
 
-def _delete_unkept(files: Files, judged: list[Verdict]) -> None:
+def _delete_unkept(files: Files, judged: list[Verdict], *, now: bool = False) -> None:
     for file, verdict in doomed(files, judged):
         if _is_still(files, file):
-            files.delete(file.name, f"not kept by {' or '.join(verdict.reasons)}")
+            with nullcontext() if now else later_if_in_use():
+                files.delete(file.name, f"not kept by {' or '.join(verdict.reasons)}")
 
 
 def verify_newest(files: Files) -> None:

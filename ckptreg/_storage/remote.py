@@ -1,50 +1,57 @@
-"""A run directory in an object store, through fsspec.
+"""A run directory at a URL, through fsspec.
 
-An upload is atomic by itself, so nothing is renamed. There are no links, and no lock: the newest
-writer leaves its mark, and an older one that finds the mark changed stops.
+In an object store, an upload shows only once it is complete. Any other file system is written like
+a disk, under a temporary name that is then changed. There are no links, and the lock is a lease.
 """
 
 from __future__ import annotations
 
+import inspect
+import io
+import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cached_property
 from typing import Any
 
-from ckptreg._errors import (
-    CheckpointError,
-    ConfigError,
-    DirectoryBusyError,
-    NotFoundError,
-    StorageError,
-    logger,
-)
+import fsspec
+from fsspec.core import split_protocol, url_to_fs
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+
+from ckptreg._errors import CheckpointError, ConfigError, NotFoundError, StorageError, logger
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.limits import MalformedError
 from ckptreg._formats.sharded import MANIFEST
 from ckptreg._secrets import scrub
-from ckptreg._storage.store import LOCK, Item, Store
+from ckptreg._storage.lease import Lease
+from ckptreg._storage.store import LOCK, TEMPORARY, Item, Store
 
+_OBJECT_STORES = {"s3", "gs", "az", "oss"}
 _PART = 2**23
+_COPY_PART = 50 * 2**20  # s3fs's own, with which it runs out of parts at 488 GiB.
 _MAX_PARTS = 9000  # S3 takes 10,000.
+# Each driver has its own names for what changes when a file is replaced.
+_VERSION = ("ETag", "etag", "generation", "last_modified", "mtime", "created", "size")
 
 
 class RemoteStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url = scrub(url).rstrip("/")
         self._options = {**options, "url": url}
-        self._mark: bytes | None = None
+        self._lease = Lease(self)
         try:
-            import fsspec
-
-            driver = fsspec.get_filesystem_class(url.partition("://")[0].rpartition("::")[2])
+            driver = fsspec.get_filesystem_class(split_protocol(url)[0].rpartition("::")[2])
         except ImportError as error:
             raise ConfigError(f"{self._url} needs a package that is missing: {error}.") from error
         except ValueError as error:
             raise ConfigError(f"{self._url} is not a URL that fsspec knows: {error}.") from error
         with self._doing(f"connect with {driver.__name__} to", ""):
-            self._fs, root = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **options})
+            self._fs, root = url_to_fs(url, **{"use_listings_cache": False, **options})
         self._root: str = root.rstrip("/")
+        protocol = self._fs.protocol
+        self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
+        self._is_object_store = bool(self._protocols & _OBJECT_STORES)
 
     def locate(self, name: str = "") -> str:
         return f"{self._url}/{name}".rstrip("/")
@@ -56,93 +63,183 @@ class RemoteStore(Store):
                 found = self._fs.ls(self._path(folder), detail=True)
         except NotFoundError:
             return {}
-        start = len(self._path(folder)) + 1
-        items = {
-            entry["name"][start:].rstrip("/"): Item(0, True)
+        return {
+            path.rpartition("/")[2]: Item(0, True)
             if entry["type"] == "directory"
             else Item(entry["size"])
             for entry in found
+            if (path := entry["name"].strip("/")) != self._path(folder).strip("/")
         }
-        items.pop("", None)
-        return items
 
     def is_folder(self, name: str) -> bool:
-        with self._doing("open", name):
-            return bool(self._fs.info(self._path(name))["type"] == "directory")
+        return bool(self._info(name)["type"] == "directory")
 
     def open(self, name: str) -> Blob:
-        with self._doing("open", name):
-            file = self._fs.open(self._path(name), "rb", block_size=2**18)
-        return Blob(_Guarded(file, lambda: self._doing("read", name)), self.locate(name), 2**24)
+        return Blob(io.BufferedReader(_Reader(self, name), 2**18), self.locate(name), 2**24)
 
     def read(self, name: str) -> bytes:
         with self._doing("read", name):  # In one request, which no writer can come between.
             return bytes(self._fs.cat_file(self._path(name)))
 
     def write(self, name: str, pieces: Iterable[Any], size_hint: int = 0) -> None:
-        path, part = self._path(name), max(_PART, size_hint // _MAX_PARTS)
         with self._doing("write", name):
-            if not {"s3", "gs", "az", "oss"} & set(self._fs.protocol):  # Folders are real there.
-                self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            file = self._fs.open(path, "wb", block_size=part, autocommit=False)
+            self._make_parent(name)
+            if self._uploads_are_atomic:
+                return self._upload(name, pieces, size_hint)
+            temporary = f"{TEMPORARY}{uuid.uuid4().hex}"
             try:
-                for piece in pieces:
-                    file.write(piece)
-                file.close()
-                file.commit()
+                self._upload(temporary, pieces, size_hint)
+                return self._rename(temporary, name)
             except BaseException:
-                self._abandon(file, name)
+                with _only_logged():
+                    self._remove(temporary)
                 raise
 
-    def _abandon(self, file: Any, name: str) -> None:
-        try:
-            with self._doing("abandon the upload of", name):
-                file.discard()
-        except StorageError as error:  # The caller is about to raise what caused it.
-            logger.warning("%s", error)
-        finally:
-            if hasattr(file, "forced"):
-                file.closed = True  # Or it would try to finish the upload when it is collected.
+    def put(self, name: str, data: bytes, *, only_if_new: bool = False) -> None:
+        path = self._path(name)
+        with self._doing("write", name):
+            self._make_parent(name)
+            if only_if_new:
+                taken = not self._create(path, data)
+            else:
+                taken = False
+                with self._fs.open(path, "wb", **self._write_options) as file:
+                    file.write(data)
+        if taken:
+            raise FileExistsError(name)
 
     def link(self, name: str, target: str) -> bool:
         return False
 
     def copy_file(self, name: str, new: str) -> None:
-        if not {"s3", "gs"} & set(self._fs.protocol):
+        if not (self._protocols & {"s3", "gs"} and self._uploads_are_atomic):
             return super().copy_file(name, new)
+        part = self._info(name)["size"] // _MAX_PARTS if "s3" in self._protocols else 0
+        self._lease.confirm()
         with self._doing("copy", name):  # On the server, and atomic there.
-            self._fs.cp_file(self._path(name), self._path(new))
+            options = {"block": part} if part > _COPY_PART else {}
+            self._fs.cp_file(self._path(name), self._path(new), **options)
         return None
 
     def move_file(self, name: str, new: str) -> None:
-        self.copy_file(name, new)
-        self.delete(name)
+        if self._uploads_are_atomic:
+            self.copy_file(name, new)
+            self.delete(name)
+        else:
+            self._lease.confirm()
+            with self._doing("move", name):
+                self._make_parent(new)
+                self._rename(name, new)
 
     def delete(self, name: str) -> None:
-        parts = sorted(self.list(name), key=lambda part: part != MANIFEST)
-        for path in [f"{name}/{part}" for part in parts] or [name]:
-            try:
-                with self._doing("delete", path):
-                    self._fs.rm_file(self._path(path))
-            except NotFoundError:
-                logger.debug("%s had already gone", self.locate(path))
+        self._lease.confirm()
+        parts = self.list(name)
+        for part in sorted(parts, key=lambda part: part != MANIFEST):
+            (self.delete if parts[part].folder else self._remove)(f"{name}/{part}")
+        if not parts or self._protocols.isdisjoint({"s3", "oss"}):  # Those have no real folders.
+            self._remove(name)
 
     def claim(self, take_over: Callable[[], None] | None) -> None:
-        if self._mark is None:
-            mark = uuid.uuid4().hex.encode()
-            self.write(LOCK, [mark])
-            self._mark = mark
-        elif LOCK in self.list() and self.read(LOCK) != self._mark:
-            raise DirectoryBusyError(
-                f"Another run has started writing checkpoints in {self._url}, so this one may "
-                "not. Give each run a directory of its own."
-            )
+        first = not self._lease.is_held
+        self._lease.acquire(self.patience)
+        if first:  # A writer from before there were leases stops when it finds this file changed.
+            self.put(LOCK, b"leased")
 
     def release(self) -> None:
-        self._mark = None
+        self._lease.release()
 
     def is_free(self) -> bool:
-        return self._mark is not None
+        return self._lease.is_held  # Nothing else shows that the credentials allow writing.
+
+    @cached_property
+    def _uploads_are_atomic(self) -> bool:
+        if "gs" not in self._protocols:
+            return self._is_object_store
+        # A zonal bucket shows an upload as it grows. gcsfs opens another class of file there.
+        probe = self._fs.open(self._path(f"{TEMPORARY}probe"), "wb")
+        ordinary = type(probe).__name__ == "GCSFile"
+        self._abandon(probe)
+        return ordinary
+
+    @property
+    def _write_options(self) -> dict[str, Any]:
+        zonal = "gs" in self._protocols and not self._uploads_are_atomic
+        return {"finalize_on_close": True} if zonal else {}
+
+    def _upload(self, name: str, pieces: Iterable[Any], size_hint: int) -> None:
+        part = max(_PART, size_hint // _MAX_PARTS)
+        file = self._fs.open(self._path(name), "wb", block_size=part, **self._write_options)
+        try:
+            for piece in pieces:
+                file.write(piece)
+            self._lease.confirm()
+            file.close()
+        except BaseException:
+            with _only_logged(), self._doing("abandon the upload of", name):
+                self._abandon(file)
+            raise
+
+    def _abandon(self, file: Any) -> None:
+        if not self._is_object_store:
+            file.close()
+            return
+        try:
+            file.discard()
+        finally:
+            file.closed = True  # Or it would finish the upload when it is collected.
+
+    def _rename(self, name: str, new: str) -> None:
+        old_path, new_path = self._path(name), self._path(new)
+        if "gs" in self._protocols:
+            self._fs.mv_file(old_path, new_path)
+        elif type(self._fs).mv is not AbstractFileSystem.mv:
+            self._fs.mv(old_path, new_path)
+        else:  # The driver has no rename, and fsspec's stand-in would read "[" as a pattern.
+            try:
+                self._fs.cp_file(old_path, new_path)
+            except NotImplementedError:
+                with closing(self.open(name)) as blob:
+                    self._upload(new, blob.chunks(0, blob.size), blob.size)
+            self._remove(name)
+
+    def _create(self, path: str, data: bytes) -> bool:
+        """Write a file unless it exists: in one step where the store can, or else in two."""
+        # pipe_file took `mode` from fsspec 2024.12 on, and some drivers still do not.
+        pipe = getattr(self._fs, "_pipe_file", self._fs.pipe_file)
+        if "az" in self._protocols or "mode" in inspect.signature(pipe).parameters:
+            condition = {"overwrite": False} if "az" in self._protocols else {"mode": "create"}
+            try:
+                self._fs.pipe_file(path, data, **condition)
+            except Exception as error:  # Stores word both "it exists" and "I cannot" in many ways.
+                logger.debug("A conditional write failed: %s", scrub(error, self._options))
+            else:
+                return True
+        self._fs.invalidate_cache()
+        try:
+            # A request that was sent twice finds the file that its first try wrote.
+            return bool(self._fs.cat_file(path) == data)
+        except FileNotFoundError:
+            self._fs.pipe_file(path, data)
+        return True
+
+    def _remove(self, name: str) -> None:
+        """Remove a file or an empty folder."""
+        path = self._path(name)
+        try:
+            with self._doing("delete", name):
+                flat = not self._protocols.isdisjoint({"s3", "oss", "az"})
+                (self._fs.rm_file if flat or not self.is_folder(name) else self._fs.rmdir)(path)
+        except NotFoundError:
+            logger.debug("%s had already gone", self.locate(name))
+
+    def _make_parent(self, name: str) -> None:
+        if not self._is_object_store:
+            self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+
+    def _info(self, name: str) -> dict[str, Any]:
+        with self._doing("open", name):
+            self._fs.invalidate_cache()
+            return dict(self._fs.info(self._path(name)))
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
@@ -155,24 +252,78 @@ class RemoteStore(Store):
             raise
         except Exception as error:  # Each driver has exceptions of its own.
             text = scrub(f"{type(error).__name__}: {error}", self._options)
-            # s3fs says FileExpired of an object that has been replaced since it was opened.
-            gone = isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired"
+            gone = isinstance(error, FileNotFoundError) or getattr(error, "status_code", 0) == 404
             kind = NotFoundError if gone else StorageError
             # The cause is left off, since a traceback would print it with any secret in it.
             raise kind(f"Could not {verb} {self.locate(name)}: {text}") from None
 
 
-class _Guarded:
-    """A driver's open file, failing as ckptreg does."""
+class _Reader(io.RawIOBase):
+    """One version of a file. Once that is deleted or replaced, a read raises ``NotFoundError``.
 
-    def __init__(self, file: Any, guard: Callable[[], Any]) -> None:
-        self._file, self._guard = file, guard
+    Most drivers fetch each range by name, so they would mix the bytes of two versions.
+    """
 
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(self._file, name)
+    def __init__(self, store: RemoteStore, name: str) -> None:
+        self._store, self._name, self._position = store, name, 0
+        self._file: Any = None
+        with store._doing("open", name):
+            store._fs.invalidate_cache()
+            file = store._fs.open(store._path(name), "rb", cache_type="none")
+            by_name = isinstance(file, AbstractBufferedFile)
+            self._info = dict(file.details) if by_name else store._info(name)
+            # memory:// gives all readers one object, with one position.
+            self._file = io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else file
+            self._file.seek(0, os.SEEK_END)
+            self._size: int = self._file.tell()
+        # s3fs names the version in each request, so S3 itself refuses one that is out of date.
+        self._may_mix = by_name and "s3" not in store._protocols
 
-        def guarded(*args: Any) -> Any:
-            with self._guard():
-                return method(*args)
+    def readable(self) -> bool:
+        return True
 
-        return guarded
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, view: Any) -> int:
+        wanted = max(0, min(len(view), self._size - self._position))
+        try:
+            with self._store._doing("read", self._name):
+                self._file.seek(self._position)
+                data = self._file.read(wanted)
+        except StorageError:
+            self._check_version()
+            raise
+        if self._may_mix or len(data) != wanted:
+            self._check_version()
+        if len(data) > wanted:
+            raise StorageError(f"The server of {self._store.locate(self._name)} ignores ranges.")
+        view[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        super().close()
+        if file is not None:
+            with self._store._doing("close", self._name):
+                file.close()
+
+    def _check_version(self) -> None:
+        now = self._store._info(self._name)
+        if any(now.get(key) != self._info.get(key) for key in _VERSION):
+            where = self._store.locate(self._name)
+            raise NotFoundError(f"{where} was replaced while it was read. Read it again.") from None
+
+
+@contextmanager
+def _only_logged() -> Iterator[None]:
+    """For tidying up after a failure, when the caller is about to raise that failure."""
+    try:
+        yield
+    except StorageError as error:
+        logger.warning("%s", error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import mmap
 import os
@@ -45,8 +46,13 @@ class _Ring:
         self._error: BaseException | None = None
         self._empty: SimpleQueue[memoryview] = SimpleQueue()
         self._full: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
-        for _ in range(_BUFFERS):
-            self._empty.put(_aligned_buffer())
+        self._buffers = [_aligned_buffer() for _ in range(_BUFFERS)]
+        for buffer in self._buffers:
+            # open(2) forbids direct I/O from memory that a fork copies, and data loaders fork
+            # during background saves. Shared memory would do too, but it has no huge pages.
+            if not _advise(buffer, "MADV_DONTFORK"):
+                _set_direct(fd, False)
+            self._empty.put(memoryview(buffer))
         self._thread: threading.Thread | None = threading.Thread(
             target=self._drain,
             name="ckptreg-disk",
@@ -78,6 +84,8 @@ class _Ring:
             self._full.put(None)
             self._thread.join()
         os.close(self._fd)
+        for buffer in self._buffers:  # A traceback may keep them, and a child must find them there.
+            _advise(buffer, "MADV_DOFORK")
         if self._error:
             raise self._error
 
@@ -100,16 +108,25 @@ class _Ring:
         self._empty.put(buffer)
 
 
-def _aligned_buffer() -> memoryview:
+def _aligned_buffer() -> mmap.mmap:
     if sys.platform != "linux":
-        return memoryview(mmap.mmap(-1, _BUFFER))
+        return mmap.mmap(-1, _BUFFER)
     buffer = mmap.mmap(-1, _BUFFER, flags=mmap.MAP_PRIVATE)
+    _advise(buffer, "MADV_HUGEPAGE")
+    return buffer
+
+
+def _advise(buffer: mmap.mmap, advice: str) -> bool:
+    """Give Linux advice about a buffer, and say whether it was taken."""
+    if sys.platform != "linux":
+        return False
     try:
-        buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer.madvise(getattr(mmap, advice))
     except OSError as error:
         if error.errno not in _REFUSED:
             raise
-    return memoryview(buffer)
+        return False
+    return True
 
 
 def _write(fd: int, view: memoryview) -> None:
@@ -137,9 +154,9 @@ def _set_direct(fd: int, wanted: bool) -> bool:
 
 
 def _reserve(fd: int, size: int) -> None:
-    try:
-        if sys.platform == "linux":
-            os.posix_fallocate(fd, 0, size)
-    except OSError as error:
-        if error.errno not in _REFUSED:
-            raise
+    # Not os.posix_fallocate: on NFS before 4.2, glibc imitates that with a write for every block.
+    libc = ctypes.CDLL(None, use_errno=True)
+    fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
+    failed = fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+    if failed and (code := ctypes.get_errno()) not in (*_REFUSED, errno.EINTR):
+        raise OSError(code, os.strerror(code))

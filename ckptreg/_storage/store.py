@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckptreg._errors import StorageError
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.sharded import MANIFEST
 
@@ -61,7 +63,10 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, name: str) -> None:
-        """Remove a file, a link or a folder. One that has already gone is no error."""
+        """Remove a file, a link or a folder. One that has already gone is no error.
+
+        Like a change that would replace a file, it raises ``InUseError`` if it may work later.
+        """
 
     @abstractmethod
     def claim(self, take_over: Callable[[], None] | None) -> None:
@@ -78,13 +83,27 @@ class Store(ABC):
     def is_free(self) -> bool:
         """Whether the directory is known to be writable, and to have no other writer."""
 
+    def put(self, name: str, data: bytes, *, only_if_new: bool = False) -> None:
+        """Write a lease's small file, with no promise that it appears whole.
+
+        With ``only_if_new``, raise ``FileExistsError`` if there is a file of that name.
+        """
+        raise NotImplementedError
+
     def staging(self, name: str, save_id: str) -> str:
         """The folder in which to gather a sharded checkpoint, before it is moved to ``name``."""
         return name
 
     def read(self, name: str) -> bytes:
-        with closing(self.open(name)) as blob:
-            return blob.read(0, blob.size)
+        """The whole of a small file, such as the index, which a writer may be replacing."""
+        for retries in reversed(range(10)):
+            with closing(self.open(name)) as blob:
+                try:
+                    return blob.read(0, blob.size)
+                except OSError as error:
+                    if error.errno != errno.ESTALE or not retries:
+                        raise StorageError.of(f"Could not read {blob.name}", error) from error
+        raise AssertionError("The last try returns or raises.")
 
     def copy_file(self, name: str, new: str) -> None:
         with closing(self.open(name)) as blob:

@@ -81,7 +81,7 @@ def test_the_mps_generator_is_saved(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_snapshot_buffers_are_separate_and_waste_little_to_torchs_rounding(seed):
-    chance = random.Random(seed)  # noqa: S311
+    chance = random.Random(seed)
     # Sizes just over a power of two are the worst for torch's pinned allocator.
     counts = [2 ** chance.randrange(19) + 1 for _ in range(chance.randrange(1, 60))]
     tensors = [torch.full((n, 2), i, dtype=torch.int32).t() for i, n in enumerate(counts)]

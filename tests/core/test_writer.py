@@ -1,7 +1,11 @@
 """The fast path: the same bytes, and no lost errors."""
 
+import ctypes
 import errno
 import os
+import re
+import shutil
+import subprocess
 import sys
 import zipfile
 
@@ -23,7 +27,7 @@ def large():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="direct I/O is used on Linux")
-@pytest.mark.parametrize("refusal", [None, "flag", "write", "reserve", "absent"])
+@pytest.mark.parametrize("refusal", [None, "flag", "write", "absent"])
 def test_the_same_bytes_with_and_without_direct_io(refusal, tmp_path, monkeypatch):
     import fcntl
 
@@ -45,7 +49,6 @@ def test_the_same_bytes_with_and_without_direct_io(refusal, tmp_path, monkeypatc
         patches = {
             "flag": (fcntl, "fcntl", no_flag),
             "write": (os, "write", no_direct_write),
-            "reserve": (os, "posix_fallocate", refuse),
         }
         monkeypatch.setattr(*patches[refusal])
     ckptreg.write(large(), tmp_path / "x.pth")
@@ -53,6 +56,42 @@ def test_the_same_bytes_with_and_without_direct_io(refusal, tmp_path, monkeypatc
     assert_same(torch.load(tmp_path / "x.pth", weights_only=True), large())
     with zipfile.ZipFile(tmp_path / "x.pth") as archive:
         assert archive.testzip() is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="direct I/O is used on Linux")
+def test_a_fork_does_not_copy_memory_that_is_being_written_directly(tmp_path, monkeypatch):
+    real, kept_from_children = os.write, []
+
+    def write(fd, view):
+        address = ctypes.addressof(ctypes.c_char.from_buffer(view))
+        with open("/proc/self/smaps") as file:
+            regions = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", file.read())
+        (flags,) = (f for start, end, f in regions if int(start, 16) <= address < int(end, 16))
+        kept_from_children.append("dc" in flags.split())
+        return real(fd, view)
+
+    monkeypatch.setattr(os, "write", write)
+    ckptreg.write({"x": torch.ones(2**21 + 1)}, tmp_path / "x.pth")
+    assert set(kept_from_children) == {True}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="needs Linux and cc")
+def test_a_file_system_that_cannot_reserve_space_is_not_written_block_by_block(tmp_path):
+    """As NFS before 4.2. There, glibc's posix_fallocate writes to every block."""
+    source = """
+        #include <errno.h>
+        #include <stdlib.h>
+        int fallocate64(void) { errno = EOPNOTSUPP; return -1; }
+        int posix_fallocate(void) { abort(); }
+        int posix_fallocate64(void) { abort(); }
+    """
+    build = ["cc", "-shared", "-fPIC", "-x", "c", "-o", tmp_path / "nfs.so", "-"]
+    subprocess.run(build, input=source, text=True, check=True)
+    job = "import sys, torch, ckptreg; ckptreg.write({'x': torch.ones(2**22)}, sys.argv[1])"
+    environment = os.environ | {"LD_PRELOAD": str(tmp_path / "nfs.so")}
+    subprocess.run([sys.executable, "-c", job, tmp_path / "x.pth"], env=environment, check=True)
+    assert ckptreg.read(tmp_path / "x.pth")["x"].sum() == 2**22
 
 
 def test_a_failed_write_on_the_disk_thread_reaches_the_caller(tmp_path, monkeypatch):

@@ -91,13 +91,27 @@ def test_a_listing_of_more_than_a_thousand_objects(s3):
     assert opened(s3, "many", training()).resume().step == 1
 
 
-def test_an_older_writer_stops_once_a_newer_one_has_written(s3):
-    old, new = (opened(s3, "two", training()) for _ in range(2))
-    old.save(0)
-    new.save(new.resume().next_step)
-    with pytest.raises(ckptreg.DirectoryBusyError):
-        old.save(1)
-    assert steps(new) == [0, 1]
+def test_a_stray_job_is_refused_and_the_live_run_goes_on(s3):
+    with opened(s3, "two", training()) as live, opened(s3, "two", training()) as stray:
+        live.save(1000)
+        with pytest.raises(ckptreg.DirectoryBusyError):
+            stray.save(0)
+        live.save(1001)
+        assert steps(live) == [1000, 1001]
+
+
+def test_a_copy_of_600_gib_fits_in_the_10_000_parts_that_s3_takes(s3, monkeypatch):
+    ranges = []
+
+    async def answer(fs, method, *args, **request):
+        ranges.extend([request["CopySourceRange"]] if method == "upload_part_copy" else [])
+        return {"ContentLength": 600 * 2**30, "UploadId": "1", "CopyPartResult": {"ETag": "1"}}
+
+    store = RemoteStore("s3://runs/huge", s3.options)
+    monkeypatch.setattr(type(s3.fs), "_call_s3", answer)  # No emulator holds that much.
+    store.copy("step_1.pth", "latest.pth", folder=False)
+    assert len(ranges) <= 10_000
+    assert ranges[-1].endswith(f"-{600 * 2**30 - 1}")
 
 
 def cut_off(server, monkeypatch, interrupt):
@@ -158,10 +172,10 @@ def test_a_secret_that_a_driver_repeats_is_cut_out(s3, monkeypatch):
 
 
 def test_a_missing_driver_names_its_package():
-    if importlib.util.find_spec("gcsfs"):
-        pytest.skip("gcsfs is installed")
-    with pytest.raises(ckptreg.ConfigError, match="gcsfs"):
-        ckptreg.Checkpointer("gs://bucket/run", training())
+    if importlib.util.find_spec("ossfs"):
+        pytest.skip("ossfs is installed")
+    with pytest.raises(ckptreg.ConfigError, match="ossfs"):
+        ckptreg.Checkpointer("oss://bucket/run", training())
 
 
 def test_any_fsspec_file_system_will_do():

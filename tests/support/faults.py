@@ -4,7 +4,6 @@ import errno
 import gc
 import os
 import signal
-import sys
 import traceback
 import warnings
 from contextlib import contextmanager
@@ -116,18 +115,11 @@ def surroundings(policy):
         yield
 
 
-def _in_filelock():
-    """Its own calls change no checkpoint, and it has its own ways to get over their errors."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(frame.f_globals["__name__"].startswith("filelock") for frame in frames)
-
-
 @contextmanager
 def before_each_operation(call):
     def watched(name, real):
         def operation(*args, **kwargs):
-            if not _in_filelock():
-                call(name, *args)
+            call(name, *args)
             return real(*args, **kwargs)
 
         return operation
