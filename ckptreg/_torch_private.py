@@ -47,10 +47,9 @@ def shard_location(part: str, offset: int, size: int) -> Any:
     return _StorageInfo(part, offset, size)
 
 
-def local_block(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The start and shape of this rank's block of a DTensor."""
-    (chunk,) = tensor.__create_chunk_list__()
-    return tuple(chunk.offsets), tuple(chunk.sizes)
+def is_flattened(parameter: torch.Tensor) -> bool:
+    """Whether this is one of FSDP1's flat buffers, or a view of one."""
+    return getattr(parameter, "_fsdp_flattened", False)
 
 
 def children(module: nn.Module) -> Mapping[str, nn.Module | None]:

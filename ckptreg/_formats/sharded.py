@@ -60,6 +60,7 @@ def has_parts(names: Iterable[str]) -> bool:
 def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) -> Contents:
     """The whole checkpoint that a manifest describes. Its parts are opened as they are needed."""
     budget = Budget(manifest.blob.size)
+    known: dict[Any, StoredTensor] = {}  # Tensors that were tied have equal tables.
 
     def part(file: str) -> Blob:
         if file not in manifest.others:
@@ -90,7 +91,8 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
         if whole.nbytes > max_inflated(0):  # Before that much is allocated on the manifest's word.
             for shard in whole.parts:
                 shard.part().check(shard.offset, shard.size)
-        return whole
+        places = tuple((tuple(start), *place) for start, _, *place in entry[TABLE])
+        return known.setdefault((whole.dtype, whole.shape, places), whole)
 
     manifest.blob.name, manifest.format = name, "sharded"
     try:

@@ -92,6 +92,7 @@ class TensorReader:
         self._name = name
         self._buffers: dict[Record, torch.Tensor] = {}
         self._typed: dict[tuple[Record, str], torch.Tensor] = {}
+        self._joined: dict[StoredTensor, torch.Tensor] = {}
 
     def load(self, data: Any) -> Any:
         """A copy of nested data, with real tensors in place of stored ones."""
@@ -165,7 +166,9 @@ class TensorReader:
         if stored.kind == "quantized":
             return self._quantized(stored)
         if stored.kind == "sharded":
-            return self.region(stored, [0] * len(stored.shape), stored.shape)
+            if stored not in self._joined:
+                self._joined[stored] = self.region(stored, [0] * len(stored.shape), stored.shape)
+            return self._joined[stored].detach()
         if stored.storage is None:
             return self._sparse(stored)
         elements = self._elements(stored.storage, stored.dtype)

@@ -15,8 +15,8 @@ from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._policy.weights import PURPOSES, Purpose
-from ckptreg._run.header import header_of
 from ckptreg._session.opened import open_weights
+from ckptreg._session.uniting import unite
 from ckptreg._state.fit import Fit
 from ckptreg._state.modules import ModuleLoad, check_min_coverage
 from ckptreg._state.plain import Flattener
@@ -33,14 +33,15 @@ def read(source: Source, *, storage_options: StorageOptions = None) -> Any:
 
     Returns:
         Plain data and CPU tensors. Configs come back as dicts, whole modules as state dicts, and
-        other objects as ``Inert``.
+        other objects as ``Inert``. The stages of a pipeline come back as one model.
 
     Raises:
+        MismatchError: The file's ranks hold different parameters under one key.
         CorruptCheckpointError: The file is damaged, or is not a checkpoint.
         StorageError: The file is missing, or cannot be read.
     """
     with open_source(source, storage_options) as contents:
-        header_of(contents)  # Refuses a newer format.
+        unite(contents)  # This also refuses a newer format.
         return TensorReader(contents.name).load(contents.data)
 
 

@@ -102,10 +102,18 @@ class Merger:
     def ranks(self) -> list[dict[str, Any]]:
         """The header's ``ranks``, still with stand-ins for tensors."""
         entries = []
+        first_notes = {note[0]: note for note in self._reports[0].notes}
         for report, own in zip(self._reports, self._own, strict=True):
             state = {name: tree for (kind, name), tree in own.trees.items() if kind == STATE}
             plugins = {name: tree for (kind, name), tree in own.trees.items() if kind == PLUGINS}
-            notes = [note for note in report.notes if note[0][0] in state or note[0][0] in plugins]
+            # A note can differ where the stored value does not, as with a deque's greatest length.
+            notes = [
+                note
+                for note in report.notes
+                if note[0][0] in state
+                or note[0][0] in plugins
+                or not same(note, first_notes.get(note[0]))
+            ]
             rarer = {
                 "patches": own.patches,
                 PLUGINS: plugins,

@@ -23,7 +23,7 @@ from ckptreg._state.misfits import misfit
 from ckptreg._state.objects import is_unused_lazy, is_wrapper_tensor
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
-from ckptreg._state.shards import local
+from ckptreg._state.shards import local, refuse_fsdp1
 from ckptreg._state.verdict import Verdict, drop_plugin, matches
 from ckptreg._state.watch import Watch
 from ckptreg._state.wrappers import Unwrapped
@@ -55,6 +55,7 @@ class ModuleLoad:
         strict: bool = True,
         min_coverage: float | None = None,
     ) -> None:
+        refuse_fsdp1(name, module)
         if isinstance(module, AveragedModel) and "n_averaged" not in stored:
             module = module if purpose == "resume" else module.module  # A plain model's weights.
         self._module, self._purpose = Unwrapped(module), purpose

@@ -120,7 +120,7 @@ class Remapped:
         """Read and verify these entries. Of a sharded target's, only this rank's block is kept."""
         wanted = {k: self.values[k] if k in self.values else self.set_aside[k][1] for k in keys}
         sharded = {
-            key: sharded_like(target[key], value, self._reader)
+            key: sharded_like(target[key], value, self._reader, device="cpu")
             for key, value in wanted.items()
             if is_sharded(target.get(key)) and is_tensor(value) and not is_sharded(value)
             if tuple(target[key].shape) == tuple(value.shape)

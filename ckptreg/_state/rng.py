@@ -10,6 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.mps
 from torch import nn
 
@@ -20,7 +21,7 @@ _NUMBERED = ("cuda", "xpu")
 
 
 def capture(modules: Collection[nn.Module] = ()) -> dict[str, Any]:
-    """The generators' state, with a record of which GPUs the job and these modules are on."""
+    """The generators' state, with a record of the rank and of the GPUs that it works on."""
     version, words, gauss = random.getstate()
     packed = torch.frombuffer(array("q", words), dtype=torch.int64)
     state = {"python": (version, packed, gauss), "torch": torch.get_rng_state()}
@@ -33,11 +34,21 @@ def capture(modules: Collection[nn.Module] = ()) -> dict[str, Any]:
             state[f"{kind}_job"] = {"modules": used, "current": backend.current_device()}
     if torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
+    state["rank"] = _rank() or 0
     return state
 
 
 def restore(state: dict[str, Any], modules: Collection[nn.Module] = ()) -> None:
     """Put back what ``capture`` gave. A job that has moved to other GPUs takes its generators."""
+    # With `distributed=False`, every rank is offered the generators of the one that saved. If all
+    # took them, all would draw the same dropout masks and augmentations from then on.
+    if (rank := _rank()) is not None and state.get("rank", rank) != rank:
+        warn(
+            f"The checkpoint has no state of rank {rank}, so this resume is not exact. Generators "
+            f"stay as they are there, and all else, such as a loader's position, is rank "
+            f"{state['rank']}'s."
+        )
+        return
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     torch.set_rng_state(state["torch"].cpu().clone())
@@ -54,6 +65,12 @@ def restore(state: dict[str, Any], modules: Collection[nn.Module] = ()) -> None:
         else:
             used = _devices_of(modules, kind)
             _restore_gpus(backend, state[kind], state.get(f"{kind}_job"), used)
+
+
+def _rank() -> int | None:
+    """This process's rank, if it is one of several."""
+    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return dist.get_rank() if several else None
 
 
 def _restore_gpus(
@@ -90,7 +107,9 @@ class GlobalRNG:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        return capture()
+        state = capture()
+        del state["rank"]  # The caller decides which process gets this state.
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         restore(state)

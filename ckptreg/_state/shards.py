@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptreg import _torch_private
 from ckptreg._errors import ConfigError
 from ckptreg._formats.tensors import TensorReader
 
@@ -70,7 +71,8 @@ def sharded_like(
 ) -> torch.Tensor:
     """A stored tensor as a DTensor laid out like a live one. Only this rank's part is kept.
 
-    The result is on ``device``, which by default is that of the live tensor.
+    The result is on ``device``, which by default is that of the live tensor. A value that is
+    only going to be copied into the live one should stay on the CPU, to spare the GPU's memory.
     """
     dtype = getattr(torch, str(stored.dtype).removeprefix("torch."), live.dtype)
     blocks = list(_blocks(_runs(live)))
@@ -98,12 +100,13 @@ def refuse_fsdp1(name: str, module: nn.Module) -> None:
     for part in module.modules():
         # A trainer may have taken the outer wrapper off, which leaves the flat buffer.
         if isinstance(part, fsdp.FullyShardedDataParallel) or any(
-            isinstance(parameter, fsdp.FlatParameter) for parameter in part.parameters(False)
+            map(_torch_private.is_flattened, part.parameters(recurse=False))
         ):
             raise ConfigError(
                 f"{name!r} is sharded with FSDP1 (FullyShardedDataParallel), which ckptreg does "
-                "not support. Shard it with FSDP2 (torch.distributed.fsdp.fully_shard), or gather "
-                "its state with FSDP1's own calls and store that with ckptreg.write."
+                "not support. Shard it with FSDP2 (torch.distributed.fsdp.fully_shard). Or load "
+                "its weights before you wrap it, and store what FSDP1's own calls gather with "
+                "ckptreg.write."
             )
 
 

@@ -14,6 +14,7 @@ from ckptreg._formats.stored import Inert, StoredTensor, TorchValue, leaves
 from ckptreg._policy.scores import get_entry
 from ckptreg._run.catalog import INDEX, Catalog
 from ckptreg._run.header import Header, header_of
+from ckptreg._session.uniting import per_rank_of, unite
 from ckptreg._storage.sources import Source, StorageOptions, as_text, open_source, split
 from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._origins import MM_BESTS, origin_of
@@ -93,7 +94,10 @@ def inspect(
         ConfigError: The file has no entry ``key``.
     """
     with open_source(source, storage_options) as contents:
-        header, data = header_of(contents), contents.data
+        header = header_of(contents)
+        if not per_rank_of(header, contents.name).problem:
+            header = unite(contents)  # So that the weights of all pipeline stages are listed.
+        data = contents.data
     warn_if_shard(contents.name)
     entry, weights = _weights(contents, key, header)
     tensors = {name: value for name, value in weights.items() if isinstance(value, StoredTensor)}

@@ -6,6 +6,7 @@ import os
 import shutil
 import warnings
 import zlib
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -160,6 +161,23 @@ def test_any_difference_comes_back_and_only_trained_state_fixes_the_world_size(t
             read()
 
 
+def keep_ties_and_limits(rank, directory):
+    def build(trained):
+        torch.manual_seed(rank + trained)
+        values = torch.randn(WIDE, WIDE)
+        return {"model": nn.Linear(2, 2), "replay": Attributes(values=values, view=values[:])}
+
+    replay = round_trip(directory / "tied", build)["replay"]
+    with ckptreg.Checkpointer(directory, {"log": Attributes(last=deque(maxlen=rank + 1))}) as ckpt:
+        ckpt.save(0)
+    ckptreg.Checkpointer(directory, {"log": (log := Attributes(last=deque()))}).resume()
+    return replay.values.data_ptr() == replay.view.data_ptr(), log.last.maxlen
+
+
+def test_a_ranks_own_ties_and_container_limits_come_back(tmp_path):
+    assert on_ranks(2, keep_ties_and_limits, tmp_path) == [(True, 1), (True, 2)]
+
+
 def stage(number, trained, width=WIDE):
     torch.manual_seed(number + 10 * trained)
     layer = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width))
@@ -190,6 +208,7 @@ def test_stages_are_stored_once_and_read_as_one_model(stages, tmp_path):
     for data in (ckptreg.read(stages), torch.load(tmp_path / "whole.pth", weights_only=True)):
         assert_same(data["net"], {f"module.{key}": value for key, value in union.items()})
         assert_same(data["optimizer"]["ranks"][1], parts[1]["optimizer"].state_dict())
+    assert len(tools.inspect(stages).tensors) == len(union)
     whole = nn.ModuleDict({**stage(0, False)["model"], **stage(1, False)["model"]})
     with pytest.raises(ckptreg.MismatchError, match="Resume it on 3 ranks, or .*init_from"):
         ckptreg.Checkpointer(tmp_path / "run", {"model": whole}).resume(stages)

@@ -1,5 +1,7 @@
 """Kinds of sharding beyond plain FSDP2: each works, or is refused before anything changes."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -104,11 +106,17 @@ def try_the_unsupported(rank, directory):
 
     mesh, cpu = mesh_of(2), torch.device("cpu")
     for original in (False, True):
-        old = fsdp.FullyShardedDataParallel(
-            nn.Linear(4, 4), device_id=cpu, use_orig_params=original
-        )
-        with pytest.raises(ckptreg.ConfigError, match="FSDP1.*fully_shard"):
-            ckptreg.Checkpointer(directory, training(old))
+        weights = (inner := nn.Linear(4, 4)).state_dict()
+        earlier = ckptreg.Checkpointer(directory, {"model": inner})
+        old = fsdp.FullyShardedDataParallel(inner, device_id=cpu, use_orig_params=original)
+        for call in (
+            partial(ckptreg.Checkpointer, directory, training(old)),
+            partial(ckptreg.Checkpointer, directory, training(inner)),
+            partial(ckptreg.load_weights, old, weights),
+            partial(earlier.save, 0),
+        ):
+            with pytest.raises(ckptreg.ConfigError, match="FSDP1.*fully_shard"):
+                call()
     uneven = DTensor.from_local(torch.ones(1 + 2 * rank), mesh, [Shard(0)], shape=(4,), stride=(1,))
     refused = {
         "Partial": Attributes(total=DTensor.from_local(torch.ones(2), mesh, [Partial()])),
@@ -124,6 +132,23 @@ def try_the_unsupported(rank, directory):
 def test_what_cannot_be_stored_is_refused_by_name(tmp_path):
     on_ranks(2, try_the_unsupported, tmp_path)
     assert names(tmp_path) == []
+
+
+def load_on_a_mesh_of_gpus(rank):
+    """This torch has no CUDA, so it raises if anything is moved to the mesh's device."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = mesh_of(2)
+    model = holding(DTensor.from_local(torch.zeros(2, 5), mesh, [Shard(0)]))
+    mesh._device_type = "cuda"  # As under CPU offload: the shards are not on the mesh's device.
+    assert mesh.device_type == "cuda"
+    ckptreg.load_weights(model, {"weight": WHOLE[:4]})
+    assert_same(model.weight.to_local(), WHOLE[:4].chunk(2)[rank])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a move to the GPU would go unnoticed")
+def test_a_load_under_cpu_offload_puts_nothing_on_the_gpu():
+    on_ranks(2, load_on_a_mesh_of_gpus)
 
 
 def shard_in_two_dimensions(rank, directory):

@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ckptreg
+from ckptreg._session import ranks
 from support.ranks import on_ranks
 from support.reference import Attributes
 from support.runs import names, training
@@ -52,6 +54,40 @@ def save_on_rank_0_only(rank, directory):
 
 def test_saving_on_rank_0_alone_is_refused_and_the_advice_works(tmp_path):
     assert on_ranks(2, save_on_rank_0_only, tmp_path / "run") == [(1, []), (1, ["rng"])]
+
+
+def work_alone_on_every_rank(rank, directory):
+    state = with_loader(rank)
+    torch.manual_seed(rank)
+    saved = torch.get_rng_state()
+    for folder, saves in [(directory / f"own{rank}", True), (directory / "shared", rank == 0)]:
+        with ckptreg.Checkpointer(folder, state, distributed=False) as ckpt:
+            if saves:
+                ckpt.save(0)
+            dist.barrier()
+            torch.rand(1)
+            expected = saved if saves else torch.get_rng_state()
+            with nullcontext() if saves else pytest.warns(match="no state of rank 1.*rank 0's"):
+                ckpt.resume()
+            assert torch.equal(torch.get_rng_state(), expected)
+
+
+def test_a_rank_that_works_alone_never_takes_another_ranks_generators(tmp_path):
+    on_ranks(2, work_alone_on_every_rank, tmp_path)
+
+
+def wait_in_vain(rank, directory):
+    ranks._HINT_AFTER = 0.01
+    if rank == 0:
+        with (
+            pytest.warns(match=r"still waiting .* save\(\).*distributed=False"),
+            pytest.raises(ckptreg.CheckpointError, match="waited"),
+        ):
+            ckptreg.Checkpointer(directory, training(), timeout=0.5).save(0)
+
+
+def test_rank_0_says_early_what_it_is_waiting_for(tmp_path):
+    on_ranks(2, wait_in_vain, tmp_path)
 
 
 class Spike(ckptreg.DivergedError):

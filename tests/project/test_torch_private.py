@@ -58,15 +58,10 @@ def test_a_look_before_copying_follows_the_modules_own_hooks():
 
 
 def distributed_internals(rank):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
-
     private.default_store().set(f"from {rank}", "here")
-    tensor = distribute_tensor(torch.ones(5, 2), init_device_mesh("cpu", (2,)), [Shard(0)])
     place = private.shard_location("part", 1, 2)
     return (
         private.default_store().get(f"from {1 - rank}"),
-        private.local_block(tensor),
         (place.relative_path, place.offset, place.length),
     )
 
@@ -74,6 +69,6 @@ def distributed_internals(rank):
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch has no public DTensor")
 def test_distributed_internals():
     assert on_ranks(2, distributed_internals) == [
-        (b"here", ((0, 0), (3, 2)), ("part", 1, 2)),
-        (b"here", ((3, 0), (2, 2)), ("part", 1, 2)),
+        (b"here", ("part", 1, 2)),
+        (b"here", ("part", 1, 2)),
     ]
