@@ -23,9 +23,10 @@ test-mmcv: .venv-mmcv/ready
 	.venv-mmcv/bin/python -m pytest tests/mmcv_hook
 
 test-oldest: .venv/ready .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest -n 2 -m "not slow" tests/core tests/policies \
+	.venv-oldest/bin/python -m pytest -n 2 -m "not slow" tests/core tests/policies tests/cli \
+		tests/distributed/test_stores.py tests/safety/test_leases.py \
 		tests/project/test_torch_private.py tests/project/test_format1.py \
-		--ignore tests/core/test_exact_resume.py
+		--ignore tests/core/test_exact_resume.py --ignore tests/cli/test_places.py
 	OLDEST_PYTHON=$(CURDIR)/.venv-oldest/bin/python $(BIN)/pytest tests/project/test_across_stacks.py
 
 test-install: .venv/ready
