@@ -13,16 +13,17 @@ from ckptreg._formats.contents import reading
 from ckptreg._session.opened import Opened
 from ckptreg._state import loose, moments, optimizers, schedules, zero
 from ckptreg._state.casts import check_casts
-from ckptreg._state.comparison import Comparison
-from ckptreg._state.edits import UNSET, Choice
+from ckptreg._state.edits import Choice
+from ckptreg._state.edits.adjustment import Adjustment
+from ckptreg._state.edits.comparison import Comparison
+from ckptreg._state.edits.differences import UNSET
+from ckptreg._state.edits.notes import Note, Unit
+from ckptreg._state.edits.records import Record, Table, options_of
+from ckptreg._state.edits.replay import Replay, put_back
 from ckptreg._state.live import LiveState
 from ckptreg._state.optimizers import Alignment, Naming, is_usual
-from ckptreg._state.records import Record, Table, options_of
-from ckptreg._state.replay import Replay, put_back
 from ckptreg._state.revive import ABSENT, is_tensor
-from ckptreg._state.settings import Note, Unit
 from ckptreg._state.transaction import Transaction, detached
-from ckptreg._state.tuning import Tuning
 
 # Where mmengine's wrapper stores the group that it adds to its optimizer's.
 _EXTRA_GROUP = "base_param_settings"
@@ -140,7 +141,7 @@ class OptimizerLoad:
         """Add the optimizer's loads, and give the states that its schedulers are to load."""
         unit, comparison = self._unit, self._comparison
         comparison.account_for_overruled(self._file.name)
-        tuning = Tuning(self._replay, comparison, moved=self._moved)
+        adjustment = Adjustment(self._replay, comparison, moved=self._moved)
         add = partial(transaction.add, self._name or next(iter(unit.schedulers)), self._file.name)
         # First, so that it is undone last: an optimizer's load replaces its groups.
         add(self._put_back_groups, None, [dict(group) for group in unit.groups])
@@ -150,11 +151,11 @@ class OptimizerLoad:
                 add(shared.optim.load_state_dict, mine, mine)  # For the undo.
             add(self._load, self._state, self._before)
             transaction.then(self._check_casts)
-        transaction.then(partial(self._set_options, tuning.options))
-        for name, record in comparison.records(tuning.states).items():
+        transaction.then(partial(self._set_options, adjustment.options))
+        for name, record in comparison.records(adjustment.states).items():
             note = unit.note(name)
             add(partial(_settle, note), (record, True), (note.in_effect, note.settled))
-        return tuning.states
+        return adjustment.states
 
     def _put_back_groups(self, groups: list[Table] | None) -> None:
         for group, entries in zip(self._unit.groups, groups or (), strict=False):
@@ -230,6 +231,7 @@ class OptimizerLoad:
             warn(f"{problem}, so those keep their live values.")
         elif stored:
             values = file.reviver.reader.load(list(stored.values()))
+            check_casts(values, targets, f"The parameters of {name!r} in no module", file.name)
             before = [parameter.detach().clone() for parameter in targets]
             transaction.add(name, file.name, partial(loose.fill, targets), values, before)
         elif self._state is not None and state.modules and "loose" not in file.described:

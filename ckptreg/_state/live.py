@@ -10,7 +10,8 @@ from torch import nn
 
 from ckptreg._errors import ConfigError
 from ckptreg._policy.registry import Plugins
-from ckptreg._state import loose, optimizers, settings, zero
+from ckptreg._state import loose, optimizers, zero
+from ckptreg._state.edits import notes
 from ckptreg._state.shards import is_sharded
 from ckptreg._state.wrappers import Unwrapped
 
@@ -33,10 +34,10 @@ class LiveState:
         others = sorted(rest.items(), key=lambda item: isinstance(item[1], _GeneratorState))
         self.others = {n: v for n, v in others if n not in self.optimizers}
         self.plugins = {f"plugin:{name}": plugin for name, plugin in plugins.stateful().items()}
-        self.units = settings.units_of(self.optimizers, self.others)
+        self.units = notes.units_of(self.optimizers, self.others)
         self.note_settings("open")
 
-    def note_settings(self, moment: settings.Moment) -> None:
+    def note_settings(self, moment: notes.Moment) -> None:
         """Note what the optimizers and schedulers were built with, if that is not known yet."""
         for unit in self.units:
             unit.observe(moment)

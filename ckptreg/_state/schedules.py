@@ -23,7 +23,7 @@ LAST_VALUES = ("_last_lr", "_last_value")
 # What a plateau scheduler has learnt from the scores.
 SCORES = ("best", "num_bad_epochs", "cooldown_counter")
 
-_NAME = re.compile(r"(?i:sched|warm_?up)|LR$")
+_NAME = re.compile(r"(?i:sched|warm_?up|anneal|cosine|noam|^lr(_|$))|LR$")
 
 
 @dataclass(frozen=True)

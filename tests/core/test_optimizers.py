@@ -191,6 +191,14 @@ def test_other_such_parameters_are_refused(tmp_path):
     assert free[0] == 1
 
 
+def test_such_a_parameter_is_not_cast_to_infinity(tmp_path):
+    save(tmp_path, tempered(1e6)[0])
+    state, (free,) = tempered(1.0)
+    free.data = free.data.half()
+    refused(tmp_path, state, "would become inf")
+    assert free == 1
+
+
 def test_a_file_that_lacks_such_a_parameter_says_so(tmp_path):
     torch.save(snapshot(tempered(3.0)[0]), tmp_path / "step_0.pth")
     with pytest.warns(ckptreg.CheckpointWarning, match="in no module of the state"):

@@ -3,6 +3,7 @@
 import gc
 import logging
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.optim import lr_scheduler
 import ckptreg
 from support.reference import Attributes
 from support.runs import assert_same, train
-from support.schedules import SCHEDULERS, advance
+from support.schedules import SCHEDULERS, Noam, advance
 
 pytestmark = pytest.mark.filterwarnings("ignore:The epoch parameter", "ignore:Detected call of")
 
@@ -117,6 +118,52 @@ def test_what_a_function_reads_may_change_without_being_an_edit(tmp_path):
 
     old = run(tmp_path, again("Monday"))
     assert option(resume(tmp_path, again("Tuesday"))) == option(old)
+
+
+@pytest.mark.parametrize("scope", ["global", "closure"])
+@pytest.mark.parametrize("place", ["total", "args.total", "config['train']['total']"])
+def test_a_number_that_a_function_reads_is_a_setting(place, scope, tmp_path):
+    def again(total):
+        args, config = SimpleNamespace(total=total), {"train": {"total": total}}
+        names = {"total": total, "args": args, "config": config}
+        source = f"lambda total, args, config: lambda step: 1 - step / {place}"
+        if scope == "global":
+            function = eval(source.partition(": ")[2], names)  # noqa: S307
+        else:
+            function = eval(source)(**names)  # noqa: S307
+        return build(lambda o, _: lr_scheduler.LambdaLR(o, function))
+
+    old = run(tmp_path, again(10))
+    assert option(resume(tmp_path, again(10))) == option(old)
+    state = refused(tmp_path, again(20), "total was 10 and is now 20")
+    assert option(resume(tmp_path, state, settings="new")) == pytest.approx([0.07, 0.07])
+
+
+def test_another_class_of_optimizer_cannot_keep_the_stored_settings(tmp_path):
+    run(tmp_path, build(kind=optim.Adam, weight_decay=0.1))
+    state = refused(tmp_path, build(weight_decay=0.1), "was 'Adam' and is now 'AdamW'")
+    refused(tmp_path, state, "cannot go on as the Adam", settings="stored")
+    assert resume(tmp_path, state, settings="new")["optimizer"].state
+
+
+def test_a_scheduler_is_known_by_the_name_of_its_class(tmp_path):
+    def again(steps):
+        state = build()
+        return {**state, "rate": Noam(state["optimizer"], steps)}
+
+    run(tmp_path, again(3))
+    refused(tmp_path, again(9), "'rate': warmup was 3 and is now 9")
+
+
+def test_a_rate_that_is_a_tensor_stays_on_its_device(tmp_path):
+    def again(device):
+        state = build()
+        state["optimizer"].param_groups[0]["lr"] = torch.tensor(0.1, device=device)
+        return state
+
+    with ckptreg.Checkpointer(tmp_path, again("cpu")) as ckpt:
+        ckpt.save(0)
+    assert option(resume(tmp_path, again("meta")))[0].is_meta
 
 
 @pytest.mark.parametrize("seen", ["early", "late"])

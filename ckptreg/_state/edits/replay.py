@@ -12,9 +12,17 @@ from typing import Any
 
 from ckptreg._errors import CheckpointError, MismatchError, listing, logger
 from ckptreg._state import optimizers, schedules
-from ckptreg._state.records import Record, Table, data_in, options_of, same, settings_in, table_of
+from ckptreg._state.edits.notes import Unit
+from ckptreg._state.edits.records import (
+    Record,
+    Table,
+    data_in,
+    options_of,
+    same,
+    settings_in,
+    table_of,
+)
 from ckptreg._state.schedules import Position
-from ckptreg._state.settings import Unit
 from ckptreg._state.transaction import detached
 
 
@@ -90,7 +98,7 @@ class Replay:
         schedule that is stepped through, and not the live one.
         """
         unit = self.unit
-        with _rehearsal(unit, names):
+        with _undone_afterwards(unit, names):
             live_counts = {n: schedules.count_in(unit.schedulers[n].state_dict()) for n in names}
             told = {name: self._last_told(name) for name in names if self._is_told(name)}
             counts = {}
@@ -211,7 +219,7 @@ def _without_progress(state: Any) -> Any:
 
 
 @contextmanager
-def _rehearsal(unit: Unit, names: Sequence[str]) -> Iterator[None]:
+def _undone_afterwards(unit: Unit, names: Sequence[str]) -> Iterator[None]:
     """Undo whatever is done to a unit's groups and schedulers within."""
     with ExitStack() as undo, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Schedulers warn if the optimizer has not stepped.

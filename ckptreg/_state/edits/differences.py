@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from ckptreg._errors import listing
-from ckptreg._state.records import FUNCTION, Record, Table, is_fixed, same
-
-# "edited" is for adapters. It applies the edits that a file's record proves, and no others.
-Choice = Literal["new", "stored", "edited"] | None
+from ckptreg._state.edits.records import Record, Table, is_set_once, same
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "not set"})()
 
 # The keys of the edits that replace an object by one of another class, and that remove a scheduler.
-CLASS, SCHEDULE = "the class", "the list of schedulers"
+CLASS, SCHEDULERS = "the class", "the list of schedulers"
 
 # A scheduler's copies of the groups' first values, and what timm's derive from them.
 _BASES = ("base_lrs", "base_values", "warmup_steps")
@@ -25,36 +22,26 @@ _BY_GROUP = (*_BASES, "min_lrs", "max_lrs", "min_values", "lr_lambdas")
 _USUAL_OPTIONS = frozenset(["lr", "betas", "momentum", "weight_decay", "eps"])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Edit:
-    """A setting in the table ``index`` of the object ``name``, with its two values."""
+    """A setting that differs.
+
+    Attributes:
+        name: The optimizer's or the scheduler's name in the state.
+        index: The parameter group, or 0 in a scheduler.
+        key: The setting.
+        old: The stored run's value.
+        new: The value that the live object was built with.
+        proven: Whether the file records ``old`` as what its run was built with. If it does not,
+            ``old`` is only the value in the stored state, which training may have changed.
+    """
 
     name: str
     index: int
     key: str
     old: Any
     new: Any
-
-
-@dataclass
-class Differences:
-    """Differences, by how sure they are.
-
-    Attributes:
-        edits: Those that the file's record proves.
-        doubts: Those for which it has none. The stored value is another, but training may have
-            made it so.
-    """
-
-    edits: list[Edit] = field(default_factory=list)
-    doubts: list[Edit] = field(default_factory=list)
-
-    @property
-    def all(self) -> list[Edit]:
-        return self.edits + self.doubts
-
-    def only(self, wanted: Callable[[Edit], bool]) -> Differences:
-        return Differences([*filter(wanted, self.edits)], [*filter(wanted, self.doubts)])
+    proven: bool = True
 
 
 def in_groups(
@@ -64,12 +51,11 @@ def in_groups(
     origins: Sequence[int | None],
     now: Sequence[Table],
     arguments: set[str],
-) -> Differences:
+) -> Iterator[Edit]:
     """Compare an optimizer's groups. ``origins`` says which stored group each live one was.
 
     ``now`` has each group's stored options, and ``arguments`` those of the optimizer's constructor.
     """
-    found = Differences()
     for index, origin in enumerate(origins):
         if origin is None:
             continue
@@ -86,25 +72,21 @@ def in_groups(
             if new is UNSET or (assumed and same(new, value)):
                 continue
             if old is not UNSET and not same(new, old):
-                found.edits.append(Edit(name, index, key, old, new))
+                yield Edit(name, index, key, old, new)
             elif (old is UNSET or assumed) and not (
                 value is UNSET or same(new, value) or may_count
             ):
-                found.doubts.append(Edit(name, index, key, value, new))
-        if is_partial(mine):  # The live optimizer was first seen after it had been trained.
-            found.edits += [
-                Edit(name, index, key, old, new)
-                for key, new in live.defaults.items()
-                if f"initial_{key}" not in mine
-                and not same(old := stored.defaults.get(key, new), new)
-                if same(theirs.get(key, old), old)
-            ]
-        else:
-            # Keys that the defaults had, or that a scheduler put there, are not the user's own.
-            gone = theirs.keys() - mine.keys() - stored.defaults.keys()
-            own = sorted(key for key in gone if not is_fixed(key))
-            found.edits += [Edit(name, index, key, theirs[key], UNSET) for key in own]
-    return found
+                yield Edit(name, index, key, value, new, proven=False)
+        if was_noted_late(mine):  # Only its defaults still show what the live group was built with.
+            for key, new in live.defaults.items():
+                old = stored.defaults.get(key, new)
+                had_default = f"initial_{key}" not in mine and same(theirs.get(key, old), old)
+                if had_default and not same(old, new):
+                    yield Edit(name, index, key, old, new)
+        else:  # An option may have been removed, unless torch or a scheduler had put it there.
+            for key in sorted(theirs.keys() - mine.keys() - stored.defaults.keys()):
+                if not is_set_once(key):
+                    yield Edit(name, index, key, theirs[key], UNSET)
 
 
 def _values(key: str, mine: Table, theirs: Table, current: Table) -> tuple[Any, Any, Any]:
@@ -121,22 +103,21 @@ def _values(key: str, mine: Table, theirs: Table, current: Table) -> tuple[Any, 
     return old, new, value
 
 
-def is_partial(table: Table) -> bool:
+def was_noted_late(table: Table) -> bool:
     """Whether a table was made after training began."""
-    return all(map(is_fixed, table))
+    return all(map(is_set_once, table))
 
 
-def in_scheduler(name: str, live: Record, stored: Record, now: Table) -> Differences:
+def in_scheduler(name: str, live: Record, stored: Record, now: Table) -> Iterator[Edit]:
     """Compare a scheduler's settings. ``now`` has those in its stored state."""
-    found, theirs = Differences(), stored.table(0)
+    theirs = stored.table(0)
     for key, new in live.table(0).items():
         assumed = (0, key) in stored.assumed
         is_current = key in now and _agree(key, new, now[key])
         if key in theirs and not _agree(key, new, theirs[key]) and not (assumed and is_current):
-            found.edits.append(Edit(name, 0, key, theirs[key], new))
+            yield Edit(name, 0, key, theirs[key], new)
         elif (key not in theirs or assumed) and key in now and not is_current:
-            found.doubts.append(Edit(name, 0, key, now[key], new))
-    return found
+            yield Edit(name, 0, key, now[key], new, proven=False)
 
 
 def _agree(key: str, first: Any, second: Any) -> bool:
@@ -145,18 +126,9 @@ def _agree(key: str, first: Any, second: Any) -> bool:
     return same(first, second)
 
 
-def in_kind(name: str, live: Record, stored: Record) -> list[Edit]:
-    differs = stored.kind and stored.kind != live.kind
-    return [Edit(name, 0, CLASS, stored.kind, live.kind)] if differs else []
-
-
-def is_base(key: str, value: Any) -> bool:
+def repeats_initial_values(key: str, value: Any) -> bool:
     """Whether a scheduler's setting only repeats the values that the groups were built with."""
     return key.endswith(_BASES) and isinstance(value, list)
-
-
-def is_in_function(key: str) -> bool:
-    return key.startswith((f"{FUNCTION} ", f"{FUNCTION}'s "))
 
 
 def sentences(edits: Iterable[Edit], groups: Mapping[str, int]) -> list[str]:
@@ -170,7 +142,7 @@ def sentences(edits: Iterable[Edit], groups: Mapping[str, int]) -> list[str]:
             alike[edit.name, key, repr(edit.old), repr(edit.new)].append(edit.index)
     result = []
     for (name, key, old, new), indices in alike.items():
-        some = len(indices) < groups.get(name, 0) and key not in (CLASS, SCHEDULE)
+        some = len(indices) < groups.get(name, 0) and key not in (CLASS, SCHEDULERS)
         where = f" in group{'s' if indices[1:] else ''} {listing(indices)}" if some else ""
         result.append(f"{name!r}: {key} was {old} and is now {new}{where}")
     return result

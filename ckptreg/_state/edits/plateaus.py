@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ckptreg._state import schedules
-from ckptreg._state.records import Record, Table, is_fixed, is_same_kind, same
-from ckptreg._state.replay import Replay
+from ckptreg._state.edits.records import Record, Table, is_same_kind, is_set_once, same
+from ckptreg._state.edits.replay import Replay
 
 # The best score so far means nothing once one of these has changed.
 _WHAT_IS_BEST = frozenset(["mode", "rule", "monitor"])
@@ -23,7 +23,7 @@ def with_progress(start: Table, stored: Mapping[str, Any], edited: Collection[st
 
 
 def cut_rates(
-    replay: Replay, record: Record, name: str, steady: Sequence[str], uncut: Sequence[Table]
+    replay: Replay, record: Record, name: str, replayable: Sequence[str], uncut: Sequence[Table]
 ) -> list[Table]:
     """For each group, the new rate with the cuts that the stored run has made.
 
@@ -31,15 +31,18 @@ def cut_rates(
         replay: The live unit, and what the file holds for it.
         record: The file's record of the optimizer.
         name: The plateau scheduler.
-        steady: The other schedulers, which have been replayed.
+        replayable: The other schedulers, which have been replayed.
         uncut: The options that this replay gave.
     """
     scheduler, stored = replay.unit.schedulers[name], replay.stored.get(name, {})
     key = schedules.main_option(scheduler)
     if stored and not schedules.follows_scores(stored):
         return [{} for _ in uncut]  # The run had another kind of scheduler, which made no cuts.
-    steady = [other for other in steady if key in replay.unit.driven([other])]
-    before, last = _before_cuts(replay, record, key, steady, stored), schedules.last_values(stored)
+    replayable = [other for other in replayable if key in replay.unit.driven([other])]
+    before, last = (
+        _before_cuts(replay, record, key, replayable, stored),
+        schedules.last_values(stored),
+    )
     result: list[Table] = []
     for index, options in enumerate(uncut):
         current = replay.options[index].get(key, last[index] if index < len(last) else None)
@@ -59,15 +62,15 @@ def cut_rates(
 
 
 def _before_cuts(
-    replay: Replay, record: Record, key: str, steady: Sequence[str], stored: Mapping[str, Any]
+    replay: Replay, record: Record, key: str, replayable: Sequence[str], stored: Mapping[str, Any]
 ) -> list[Any]:
     """Each group's stored value as it would be without the cuts, or None if that is not known."""
     unit = replay.unit
     bases = [replay.old_base(record, index, key) for index in range(len(unit.groups))]
-    if not steady:
+    if not replayable:
         return bases
     if None in bases or not all(
-        is_same_kind(unit.note(n).state, replay.stored.get(n)) for n in steady
+        is_same_kind(unit.note(n).state, replay.stored.get(n)) for n in replayable
     ):
         # The stored schedule cannot be replayed. If it was a warm-up, it may be over.
         return [
@@ -75,12 +78,12 @@ def _before_cuts(
             for index, (base, now) in enumerate(zip(bases, replay.tables, strict=True))
         ]
     starts = []
-    for index, (base, live) in enumerate(zip(bases, replay.start(steady), strict=True)):
+    for index, (base, live) in enumerate(zip(bases, replay.start(replayable), strict=True)):
         scale = base / live[f"initial_{key}"] if live.get(f"initial_{key}") else 1
         start = record.table(replay.origins[index]).get(key, live[key] * scale)
-        fixed = {k: v for k, v in replay.options[index].items() if is_fixed(k)}
+        fixed = {k: v for k, v in replay.options[index].items() if is_set_once(k)}
         starts.append({**fixed, key: start})
-    return [options[key] for options in replay.run(steady, stored_start=starts).options]
+    return [options[key] for options in replay.run(replayable, stored_start=starts).options]
 
 
 def _could_cut(stored: Mapping[str, Any], start: float, end: float, group: int) -> bool:

@@ -15,8 +15,9 @@ from typing import Any, Literal
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ckptreg._state import optimizers, records, schedules
-from ckptreg._state.records import Record, Table, options_of
+from ckptreg._state import optimizers, schedules
+from ckptreg._state.edits import records
+from ckptreg._state.edits.records import Record, Table, options_of
 from ckptreg._state.shards import local
 
 Moment = Literal["open", "resume", "save"]
@@ -32,7 +33,7 @@ class Note:
         options: Its optimizer's groups when it was first seen, without their parameters.
         state: A scheduler's state at that time, which a replay starts from.
         settled: True once it has been saved or resumed. Until then it may be noted anew.
-        probe: Some of the weights, kept where nothing shows whether training had begun.
+        norms: The norms of a few weights, if the optimizer did not show whether it had stepped.
     """
 
     built: Record
@@ -40,7 +41,7 @@ class Note:
     options: list[Table]
     state: Any = None
     settled: bool = False
-    probe: list[float] | None = None
+    norms: list[float] | None = None
 
 
 _notes: Any = WeakIdKeyDictionary()
@@ -84,10 +85,10 @@ class Unit:
         for subject in subjects:
             note = _notes[subject]
             # If nothing was trained between the first sight and a save, training came before it.
-            if moment == "save" and note.probe is not None and note.probe == self._probe():
+            if moment == "save" and note.norms is not None and note.norms == self._weight_norms():
                 note.built = note.in_effect = self._record(subject, late=True)
             if moment != "open":
-                note.probe = None
+                note.norms = None
             note.settled |= moment == "save"
 
     def described(self) -> dict[str, Table]:
@@ -105,22 +106,22 @@ class Unit:
     def _take_notes(self, subjects: list[Any]) -> None:
         counts = (schedules.count_in(s.state_dict()) for s in self.schedulers.values())
         trained = any(counts) or optimizers.has_stepped(self.optimizer)
-        probe = self._probe() if trained is None else None
+        norms = self._weight_norms() if trained is None else None
         options = [options_of(group) for group in self.groups]
         for subject in subjects:
             old = _notes.get(subject)
-            if old and (old.settled or trained or old.probe not in (None, probe)):
+            if old and (old.settled or trained or old.norms not in (None, norms)):
                 continue
             record = self._record(subject, late=bool(trained))
             state = None if subject is self._subject else records.data_in(subject.state_dict())
-            _notes[subject] = Note(record, record, list(options), state, probe=probe)
+            _notes[subject] = Note(record, record, list(options), state, norms=norms)
 
     def _record(self, subject: Any, *, late: bool) -> Record:
         if subject is self._subject:
             return records.of_optimizer(subject, self.groups, late=late)
         return records.of_scheduler(subject, late=late)
 
-    def _probe(self) -> list[float]:
+    def _weight_norms(self) -> list[float]:
         """The norms of a few of the trained weights, which change with every step."""
         parameters = [
             local(parameter.detach())

@@ -7,18 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckptreg._errors import MismatchError, logger, warn
-from ckptreg._state import edits, optimizers, schedules
-from ckptreg._state.edits import CLASS, SCHEDULE, Choice, Differences, Edit
-from ckptreg._state.records import (
+from ckptreg._state import optimizers, schedules
+from ckptreg._state.edits import Choice, differences
+from ckptreg._state.edits.differences import CLASS, SCHEDULERS, Edit, repeats_initial_values
+from ckptreg._state.edits.records import (
+    FUNCTION,
     Record,
     arguments_of,
-    is_about,
-    is_fixed,
+    concerns,
     is_same_kind,
+    is_set_once,
     same,
     settings_in,
 )
-from ckptreg._state.replay import Replay
+from ckptreg._state.edits.replay import Replay
 
 # A constructor argument with such a name says where a schedule starts, and is then counted up.
 _COUNT = re.compile(r"((cur|current|last|global)_)?(step|epoch|iter|iteration|count)(_num|_count)?")
@@ -48,84 +50,88 @@ class Comparison:
         self.choice, self.resumed, self.name = choice, resumed, replay.unit.name or "the optimizer"
         self.record = records.get(self.name, Record())
         self._records = {name: records.get(name, Record()) for name in replay.stored}
-        groups = self._compare_groups()
-        self._found: dict[str | None, Differences] = {None: groups}
+        in_groups = self._compare_groups()
+        # A resume never undoes the settings of a part that it skips, so those need no choice.
+        of_skipped = self._unit.driven(replay.skipped)
+        untouched = [edit for edit in in_groups if not resumed or concerns(edit.key, of_skipped)]
+        contested = [e for e in in_groups if resumed and not concerns(e.key, of_skipped)]
         for name in replay.stored:
-            self._found[name] = self._compare_scheduler(name, with_bases=not groups.all)
-        # What belongs to a part that is left alone is never undone, so there is nothing to ask.
-        left = self._unit.driven(replay.skipped)
-        left_alone = [edit for edit in groups.all if not resumed or is_about(edit.key, left)]
-        self.edits = [
-            edit
-            for found in self._found.values()
-            for edit in _without(found.all if choice == "new" else found.edits, left_alone)
-        ]
+            contested += self._compare_scheduler(name, with_initial_values=not in_groups)
+        self.edits = [edit for edit in contested if edit.proven or choice == "new"]
         self.applied = [] if choice == "stored" else list(self.edits)
-        every = (edit for found in self._found.values() for edit in found.all)
-        self.overruled = _without(every, [*self.applied, *left_alone])
+        self.overruled = [
+            edit for edit in contested if choice == "stored" or not (edit.proven or choice == "new")
+        ]
         # A stored schedule that wins over a live one needs the rates that it was built on.
+        self._not_applied = self.overruled
         if resumed or not self.overruled:
-            self.applied += left_alone
+            self.applied += untouched
+        else:
+            self._not_applied = [*self.overruled, *untouched]
 
     def sentences(self, some: Iterable[Edit]) -> list[str]:
-        return edits.sentences(some, {self.name: len(self._unit.groups)})
+        return differences.sentences(some, {self.name: len(self._unit.groups)})
 
     def _live(self, name: str | None) -> Record:
         # Having once chosen the stored settings, a caller is not asked again for the same objects.
         note = self._unit.note(name)
         return note.in_effect if self.choice is None else note.built
 
-    def _compare_groups(self) -> Differences:
+    def _compare_groups(self) -> list[Edit]:
         unit, replay, live, stored = self._unit, self._replay, self._live(None), self.record
         arguments = arguments_of(optimizers.innermost(unit.optimizer))
-        found = edits.in_groups(self.name, live, stored, replay.origins, replay.tables, arguments)
-        if not self.resumed:
-            keys = unit.driven(replay.stored)
-            return found.only(lambda edit: is_about(edit.key, keys))
-        found.edits += edits.in_kind(self.name, live, stored)
-        # A trainer lists all its schedulers, but a loop may just leave one out of its state.
-        is_gone = replay.position or (
-            self.choice == "new" and not any(map(is_fixed, live.table(0)))
+        found = list(
+            differences.in_groups(self.name, live, stored, replay.origins, replay.tables, arguments)
         )
-        if is_gone and set(stored.schedulers) - unit.schedulers.keys():
-            found.edits.append(Edit(self.name, 0, SCHEDULE, stored.schedulers, [*unit.schedulers]))
+        if not self.resumed:
+            driven = unit.driven(replay.stored)
+            return [edit for edit in found if concerns(edit.key, driven)]
+        if stored.kind not in ("", live.kind):
+            found.append(Edit(self.name, 0, CLASS, stored.kind, live.kind))
+        # A trainer lists all its schedulers, but a loop may just leave one out of its state.
+        all_are_listed = replay.position or (
+            self.choice == "new" and not any(map(is_set_once, live.table(0)))
+        )
+        if all_are_listed and set(stored.schedulers) - unit.schedulers.keys():
+            found.append(Edit(self.name, 0, SCHEDULERS, stored.schedulers, [*unit.schedulers]))
         return found
 
-    def _compare_scheduler(self, name: str, *, with_bases: bool) -> Differences:
+    def _compare_scheduler(self, name: str, *, with_initial_values: bool) -> list[Edit]:
         state, live, stored = self._replay.stored[name], self._live(name), self._records[name]
-        if kinds := edits.in_kind(name, live, stored):
-            return Differences(kinds)
-        found = edits.in_scheduler(name, live, stored, settings_in(state))
-        found = found.only(lambda edit: with_bases or not edits.is_base(edit.key, edit.new))
-        if found.doubts and not schedules.is_well_known(self._unit.schedulers[name]):
-            self._tell_settings_from_progress(name, found)
+        if stored.kind not in ("", live.kind):
+            return [Edit(name, 0, CLASS, stored.kind, live.kind)]
+        found = [
+            edit
+            for edit in differences.in_scheduler(name, live, stored, settings_in(state))
+            if with_initial_values or not repeats_initial_values(edit.key, edit.new)
+        ]
+        unproven = [edit for edit in found if not edit.proven]
+        if unproven and not schedules.is_well_known(self._unit.schedulers[name]):
+            found = [edit for edit in found if edit.proven] + self._only_settings(name, unproven)
         if not stored.kind and not is_same_kind(self._unit.note(name).state, state):
-            found.doubts.append(Edit(name, 0, CLASS, "another", live.kind))
+            found.append(Edit(name, 0, CLASS, "another", live.kind, proven=False))
         return found
 
-    def _tell_settings_from_progress(self, name: str, found: Differences) -> None:
+    def _only_settings(self, name: str, unproven: list[Edit]) -> list[Edit]:
         """In a scheduler of the user's own, the settings are what stepping it leaves unchanged."""
         arguments, stored = arguments_of(self._unit.schedulers[name]), self._records[name]
 
-        def is_given(edit: Edit) -> bool:
+        def is_argument(edit: Edit) -> bool:
             key = edit.key.rpartition(".")[2].lstrip("_")
-            return (key in arguments and not _COUNT.fullmatch(key)) or edits.is_base(key, edit.new)
+            named = key in arguments and not _COUNT.fullmatch(key)
+            return named or repeats_initial_values(edit.key, edit.new)
 
         outcome = None if name in self._replay.plateaus else self._replay.run_if_possible([name])
         if outcome is None or name not in outcome.states:
-            found.doubts = list(filter(is_given, found.doubts))
-            return
+            return list(filter(is_argument, unproven))
         stepped = settings_in(outcome.states[name])
-        # What starts as zero or as nothing may be changed by another method than `step`.
-        found.doubts = [
-            edit
-            for edit in found.doubts
-            if same(edit.new, stepped.get(edit.key)) and (edit.new or is_given(edit))
+        return [
+            # A run with a record would have recorded these, had it seen the scheduler in time.
+            replace(edit, proven=bool(stored.kind) and (0, edit.key) not in stored.assumed)
+            for edit in unproven
+            # What starts as zero or as nothing may be changed by another method than `step`.
+            if same(edit.new, stepped.get(edit.key)) and (edit.new or is_argument(edit))
         ]
-        # The file is from a run that would have recorded these, had it seen the scheduler in time.
-        if stored.kind:
-            found.edits += [edit for edit in found.doubts if (0, edit.key) not in stored.assumed]
-            found.doubts = _without(found.doubts, found.edits)
 
     def account_for_overruled(self, file: str) -> None:
         """Say where stored settings win unasked, or cannot win although that was asked."""
@@ -139,7 +145,7 @@ class Comparison:
                 f"{'; '.join(self.sentences(self.overruled)[:12])}.{advice}"
             )
             # Training may well have changed a group's options, but not a schedule.
-            if any(edit.name != self.name or is_fixed(edit.key) for edit in self.overruled):
+            if any(edit.name != self.name or is_set_once(edit.key) for edit in self.overruled):
                 warn(message)
             else:
                 logger.warning("%s", message)
@@ -147,8 +153,13 @@ class Comparison:
     def _check_can_be_overruled(self, edit: Edit, file: str) -> None:
         name, way_out = edit.name, "Build the scheduler that the run had, or pass settings='new'."
         if name == self.name:
+            if edit.key == CLASS:  # AdamW, say, would apply Adam's weight decay in its own way.
+                raise MismatchError(
+                    f"{name!r} is now {edit.new}, which cannot go on as the {edit.old} in {file} "
+                    "would. Build the optimizer that the run had, or pass settings='new'."
+                )
             return
-        if edits.is_in_function(edit.key):
+        if edit.key.startswith((f"{FUNCTION} ", f"{FUNCTION}'s ")):
             raise MismatchError(
                 f"{name!r} has another function than the one in {file}, and a file holds no code. "
                 f"{way_out}"
@@ -166,30 +177,27 @@ class Comparison:
         for name, stored in self._records.items():
             record = result[name] = self._in_effect(name, stored, [0])
             table, now = record.table(0), settings_in(states[name])
-            table |= {k: v for k, v in now.items() if k in table and edits.is_base(k, v)}
+            table |= {k: v for k, v in now.items() if k in table and repeats_initial_values(k, v)}
         return result
 
     def _in_effect(self, name: str | None, stored: Record, origins: Sequence[int | None]) -> Record:
         """A live record, but with the stored settings where those have won."""
-        live, found = self._live(name), self._found[name]
+        live = self._live(name)
         # Where the live objects were first seen too late, the file may know more about them.
         tables = [
-            {**(stored.table(origin) if edits.is_partial(table) else {}), **table}
+            {**(stored.table(origin) if differences.was_noted_late(table) else {}), **table}
             for table, origin in zip(live.tables, origins, strict=False)
         ]
-        doubts = _without(found.doubts, self.applied)
-        record = replace(live, tables=tables, assumed={(edit.index, edit.key) for edit in doubts})
-        for edit in _without(found.edits, self.applied):
-            if edit.key == CLASS:
+        record = replace(live, tables=tables, assumed=set())
+        lost = [edit for edit in self._not_applied if edit.name == (name or self.name)]
+        for edit in lost:
+            if not edit.proven:
+                record.assumed.add((edit.index, edit.key))
+            elif edit.key == CLASS:
                 record.kind = edit.old
-            elif edit.key != SCHEDULE:
+            elif edit.key != SCHEDULERS:
                 tables[edit.index][edit.key] = edit.old
-        for edit in _without(found.all, self.applied):
+        for edit in lost:
             if edit.key.startswith("initial_"):  # The live schedule's start never took effect.
                 tables[edit.index].pop(edit.key.removeprefix("initial_"), None)
         return record
-
-
-def _without(some: Iterable[Edit], others: Iterable[Edit]) -> list[Edit]:
-    excluded = set(others)
-    return [edit for edit in some if edit not in excluded]

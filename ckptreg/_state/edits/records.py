@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import math
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from types import CellType
@@ -87,12 +88,12 @@ def options_of(group: Mapping[str, Any]) -> Table:
     return {key: detached(v) for key, v in group.items() if key not in optimizers.NOT_SETTINGS}
 
 
-def is_fixed(key: str) -> bool:
+def is_set_once(key: str) -> bool:
     """Whether this option of a group is one that a scheduler sets once, when it is built."""
     return key.startswith("initial_") or key in _PUT_BY_SCHEDULERS
 
 
-def is_about(key: str, options: Collection[str]) -> bool:
+def concerns(key: str, options: Collection[str]) -> bool:
     """Whether a key is one of these options, or goes with one as ``max_lr`` and ``lr_scale`` do."""
     return any(key == o or key.endswith(f"_{o}") or key == f"{o}_scale" for o in options)
 
@@ -108,7 +109,7 @@ def of_optimizer(optimizer: Any, groups: list[Table], *, late: bool) -> Record:
 
 def group_table(group: Mapping[str, Any], *, late: bool) -> Table:
     table = table_of({k: v for k, v in group.items() if k not in optimizers.NOT_SETTINGS})
-    return {key: value for key, value in table.items() if not late or is_fixed(key)}
+    return {key: value for key, value in table.items() if not late or is_set_once(key)}
 
 
 def of_scheduler(scheduler: Any, *, late: bool) -> Record:
@@ -151,14 +152,35 @@ def _function_table(function: Any, *, late: bool) -> Table:
         table["constants (Python {}.{})".format(*sys.version_info)] = constants
         table["defaults"] = function.__defaults__
         if not late:  # Training may assign to a variable that the function reads.
-            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            table |= {name: cell.cell_contents for name, cell in cells if cell != CellType()}
-    # A whole config, with a path or a date in it, would differ where the function does not.
+            table |= dict(_variables_read_by(function))
     return {
         key: value
         for key, value in table_of(table).items()
         if all(type(v) in (int, float) for v in (value if type(value) is list else [value]))
     }
+
+
+def _variables_read_by(function: Any) -> Iterator[tuple[str, Any]]:
+    """Each outside value that a function names, such as ``total`` or ``args.epochs``.
+
+    Only that entry of a config counts, since a path or a date in it may well differ between jobs.
+    """
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    closure = {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+    scopes = {"LOAD_DEREF": closure, "LOAD_GLOBAL": function.__globals__}
+    name, value = "", None
+    for instruction in dis.get_instructions(function):
+        operation, word = instruction.opname, instruction.argval
+        if name and operation in ("LOAD_ATTR", "LOAD_CONST") and type(word) is str:
+            entries: Table = value if isinstance(value, dict) else {}
+            value = dict.get(entries, word, inspect.getattr_static(value, word, None))
+            name = f"{name}.{word}"
+        elif operation in scopes:
+            name, value = word, scopes[operation].get(word)
+        elif operation != "BINARY_SUBSCR":
+            name = ""
+        if name and type(value) in (int, float, list, tuple):
+            yield name, value
 
 
 def settings_in(state: Any) -> Table:
@@ -194,7 +216,8 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, Counter):  # MultiStepLR's milestones.
         value = sorted(value.elements())
     elif type(value) is torch.Tensor or type(value).__module__ == "numpy":
-        return _comparable(value.tolist()) if hasattr(value, "tolist") else _NOT_DATA
+        has_values = hasattr(value, "tolist") and not getattr(value, "is_meta", False)
+        return _comparable(value.tolist()) if has_values else _NOT_DATA
     if isinstance(value, Mapping):
         return table_of(value)
     if not isinstance(value, list | tuple):

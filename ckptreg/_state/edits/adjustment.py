@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckptreg._state import edits, optimizers, plateaus, schedules
-from ckptreg._state.comparison import Comparison
-from ckptreg._state.edits import CLASS, SCHEDULE, UNSET, Edit
-from ckptreg._state.records import Table, arguments_of, is_about, same, table_of
-from ckptreg._state.replay import Outcome, Replay, overlaid
+from ckptreg._state import optimizers, schedules
+from ckptreg._state.edits import plateaus
+from ckptreg._state.edits.comparison import Comparison
+from ckptreg._state.edits.differences import CLASS, SCHEDULERS, UNSET, Edit, repeats_initial_values
+from ckptreg._state.edits.records import Table, arguments_of, concerns, same, table_of
+from ckptreg._state.edits.replay import Outcome, Replay, overlaid
 from ckptreg._state.transaction import detached
 
 
-class Tuning:
+class Adjustment:
     """What a resume gives a unit, beyond the optimizer's stored state. Nothing live is changed.
 
     Args:
@@ -35,16 +36,16 @@ class Tuning:
         for edit in sorted(self._in_groups, key=lambda edit: edit.key.startswith("initial_")):
             self._apply(edit)
         everything = (moved and not comparison.overruled) or any(
-            edit.key == SCHEDULE for edit in self._in_groups
+            edit.key == SCHEDULERS for edit in self._in_groups
         )
         edited = {edit.name for edit in comparison.applied} & self._unit.schedulers.keys()
         whole = self._unit.schedulers.keys() if everything else edited | set(replay.skipped)
-        if names := self._with_neighbours({*whole, *self._driving_edited_options()}):
+        if names := self._sharing_options_with({*whole, *self._driving_edited_options()}):
             # An edit to one group's rate says nothing about what training did to another's.
             only = None if whole else {edit.index for edit in self._in_groups}
-            self._take(names, replay.run(self._steady(names)), only)
+            self._take(names, replay.run(self._replayable(names)), only)
         elif (names := self._worth_replaying()) and (
-            outcome := replay.run_if_possible(self._steady(names))
+            outcome := replay.run_if_possible(self._replayable(names))
         ):
             self._take(names, outcome, None)
 
@@ -58,17 +59,17 @@ class Tuning:
                 options |= {key: value} if key in group else {}
         keys = self._unit.driven(replay.stored)
         for options, group, stored in zip(self.options, groups, replay.options, strict=True):
-            options |= {k: v for k, v in stored.items() if k in group and is_about(k, keys)}
+            options |= {k: v for k, v in stored.items() if k in group and concerns(k, keys)}
             if "betas" in options:  # Schedulers set only the first.
                 options["betas"] = (options["betas"][0], *group["betas"][1:])
 
     def _apply(self, edit: Edit) -> None:
         """Set an edited option. If a scheduler drives it, the replay then has the last word."""
         note, replay = self._unit.note(), self._replay
-        if edit.key == SCHEDULE:  # What only a former scheduler drove goes back to its first value.
+        if edit.key == SCHEDULERS:  # What only a removed scheduler set gets its first value again.
             for options, built, now in zip(self.options, note.options, replay.tables, strict=False):
                 options |= {k: v for k, v in built.items() if f"initial_{k}" in now.keys() - built}
-        if edit.key in (CLASS, SCHEDULE):
+        if edit.key in (CLASS, SCHEDULERS):
             return
         options, built, now = (s[edit.index] for s in (self.options, note.options, replay.tables))
         value, first = built.get(edit.key, UNSET), f"initial_{edit.key}"
@@ -86,9 +87,9 @@ class Tuning:
     def _driving_edited_options(self) -> list[str]:
         keys = {edit.key for edit in self._in_groups}
         unit = self._unit
-        return [n for n in unit.schedulers if any(is_about(key, unit.driven([n])) for key in keys)]
+        return [n for n in unit.schedulers if any(concerns(key, unit.driven([n])) for key in keys)]
 
-    def _with_neighbours(self, names: set[str]) -> list[str]:
+    def _sharing_options_with(self, names: set[str]) -> list[str]:
         """These schedulers and those that set the same options, in the order of the state."""
         unit = self._unit
         return [name for name in unit.schedulers if unit.driven([name]) & unit.driven(names)]
@@ -101,29 +102,29 @@ class Tuning:
         if not comparison.resumed and not any(replay.options):
             return [*schedulers]  # Their states do not have the momentum, nor timm's the rate.
         # No record shows every change to a function.
-        coded = {
+        with_functions = {
             n for n, s in schedulers.items() if any(map(schedules.functions_of, schedules.parts(s)))
         }
-        return self._with_neighbours(coded) if comparison.choice == "new" else []
+        return self._sharing_options_with(with_functions) if comparison.choice == "new" else []
 
-    def _steady(self, names: list[str]) -> list[str]:
+    def _replayable(self, names: list[str]) -> list[str]:
         return [name for name in names if name not in self._replay.plateaus]
 
     def _take(self, names: list[str], outcome: Outcome, only: set[int] | None) -> None:
         """Go on from a replay of these schedulers, in the groups ``only`` or else in all."""
-        replay, steady = self._replay, self._steady(names)
-        steered = [name for name in names if name not in steady]
+        replay, replayable = self._replay, self._replayable(names)
+        on_plateau = [name for name in names if name not in replayable]
         # A scheduler that could not be stepped goes on from the stored value.
-        keys, starts = self._unit.driven([*outcome.states, *steered]), replay.start(steady)
+        keys, starts = self._unit.driven([*outcome.states, *on_plateau]), replay.start(replayable)
         cuts = [
-            plateaus.cut_rates(replay, self._comparison.record, name, steady, outcome.options)
-            for name in steered
+            plateaus.cut_rates(replay, self._comparison.record, name, replayable, outcome.options)
+            for name in on_plateau
         ]
         for index in range(len(self.options)) if only is None else only:
             start, end = table_of(starts[index]), outcome.options[index]
             changed = {k for k, v in table_of(end).items() if not same(v, start.get(k, v))}
             self.options[index] |= {
-                k: v for k, v in end.items() if is_about(k, keys) or k in changed
+                k: v for k, v in end.items() if concerns(k, keys) or k in changed
             }
             for rates in cuts:
                 self.options[index] |= rates[index]
@@ -144,7 +145,7 @@ class Tuning:
         if CLASS in keys:
             given = arguments_of(scheduler) - set(schedules.COUNTERS)
             keys = given | (start.keys() - stored.keys())
-        new = {k: v for k, v in start.items() if k in keys or edits.is_base(k, v)}
+        new = {k: v for k, v in start.items() if k in keys or repeats_initial_values(k, v)}
         return {**stored, **new} if new else stored
 
     def _update_last_values(self, name: str) -> None:
