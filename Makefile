@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-onedl test-mmseg test-mmcv test-oldest test-install lint
+.PHONY: demo test test-slow test-onedl test-mmseg test-mmpretrain test-mmcv test-oldest test-install lint
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ test-onedl: .venv-onedl/ready
 
 test-mmseg: .venv-mmseg/ready
 	.venv-mmseg/bin/python -m pytest tests/mmengine_hook/test_configs.py tests/swin_to_mm -k mmseg
+
+test-mmpretrain: .venv-mmpretrain/ready
+	.venv-mmpretrain/bin/python -m pytest tests/mmengine_hook/test_openmmlab.py \
+		tests/swin_to_mm/test_in_mmpretrain.py
 
 test-mmcv: .venv-mmcv/ready
 	.venv-mmcv/bin/python -m pytest tests/mmcv_hook
@@ -66,6 +70,15 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge \
 		python=3.10 pytorch-cpu=2.0.0 numpy=1.26 pip
 	$(@D)/bin/python -m pip install --quiet -r requirements/oldest.txt -e .
+	touch $@
+
+# mmpretrain needs torchvision, of which PyPI has no CPU build.
+.venv-mmpretrain/ready: pyproject.toml requirements/mmpretrain.txt
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge \
+		python=3.11 pytorch-cpu=2.13.0 'torchvision=0.28.0=cpu*' numpy=2.4 setuptools=81 pip
+	$(@D)/bin/python -m pip install --quiet --no-deps -r requirements/mmpretrain.txt
+	$(@D)/bin/python -m pip install --quiet -e .
 	touch $@
 
 # Azure's emulator, for the tests of stores. It needs Node.js.

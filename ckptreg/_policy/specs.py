@@ -31,16 +31,21 @@ def build(spec: PluginSpec) -> tuple[str, object]:
     """The plugin that a name, a mapping or an instance stands for, and what to call it."""
     if inspect.isclass(spec):
         raise PluginError(
-            f"The class {spec.__name__} was listed as a plugin. List an instance: "
-            f"{spec.__name__}(...)."
+            f"The class {spec.__name__} was listed as a plugin. List an instance, as in "
+            f"{spec.__name__}(...), or dict(type={spec.__name__}, ...)."
         )
     if not isinstance(spec, str | Mapping):
         return spec.__name__ if inspect.ismodule(spec) else type(spec).__name__, spec
     options = {"type": spec} if isinstance(spec, str) else dict(spec)
-    name = options.pop("type", None)
-    if not isinstance(name, str):
-        raise ConfigError(f"The plugin {spec!r} needs a 'type': the name of an installed plugin.")
-    make = factory(name)
+    kind = options.pop("type", None)
+    if isinstance(kind, str):
+        name, make = kind, factory(kind)
+    elif callable(kind):
+        name, make = getattr(kind, "__name__", type(kind).__name__), kind
+    else:
+        raise ConfigError(
+            f"The plugin {spec!r} needs a 'type': the name of an installed plugin, or a class."
+        )
     _check_options(name, inspect.signature(make), options)
     try:
         return name, make(**options)

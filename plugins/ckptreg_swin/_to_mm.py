@@ -27,9 +27,10 @@ _MERGED = (".downsample.reduction.weight", ".downsample.norm.weight", ".downsamp
 
 @dataclass(frozen=True)
 class SwinToMM:
-    """Warm-start OpenMMLab's Swin, found under ``prefix``, from an official file.
+    """Warm-start or evaluate OpenMMLab's Swin, found under ``prefix``, from an official file.
 
-    Files that have OpenMMLab's names pass unchanged.
+    The classifier is taken too, where the model has mmpretrain's. Files that have OpenMMLab's names
+    pass unchanged.
     """
 
     prefix: str = "backbone."
@@ -41,7 +42,8 @@ class SwinToMM:
     @hookimpl(tryfirst=True)  # `swin` can only resize a key that has the model's name for it.
     def remap_keys(self, weights: Weights, target: Mapping[str, Tensor], purpose: Purpose) -> None:
         blocks = [m for key in weights if key not in target and (m := _OFFICIAL.fullmatch(key))]
-        if purpose != "init" or not blocks:
+        is_for_mm = any(".attn.w_msa." in key for key in target)
+        if not blocks or not (purpose == "init" or (purpose == "eval" and is_for_mm)):
             return
         root, *others = sorted({block["root"] for block in blocks})
         if others:
@@ -54,7 +56,15 @@ class SwinToMM:
         names = {}
         for key in weights:
             name = key.removeprefix(root) if key.startswith(root) else ""
-            if name.startswith("head.") or name.endswith(".attn_mask"):
+            if name.startswith("head."):
+                new = self.prefix.removesuffix("backbone.") + name.replace("head.", "head.fc.", 1)
+                if new not in target:
+                    weights.drop(key, "the model has no such classifier")
+                elif purpose == "init" and weights.shape(key) != tuple(target[new].shape):
+                    weights.drop(key, "the model has another number of classes")
+                else:
+                    names[key] = new
+            elif name.endswith(".attn_mask"):
                 weights.drop(key, "OpenMMLab's backbone has no counterpart")
             elif _BACKBONE.match(name):
                 names[key] = self.prefix + _renamed(name, last_stage)

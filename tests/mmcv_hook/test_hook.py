@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -70,14 +71,21 @@ def test_side_by_side_with_the_stock_hook(arguments, by_epoch, tmp_path, monkeyp
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"several": True}, {"hooks": [EMA]}, {"scores": [1, 3, 2, 4]}, {"background": True}],
+    [
+        {},
+        {"several": True},
+        {"hooks": [EMA]},
+        {"hooks": [{**EMA, "priority": "NORMAL"}]},
+        {"scores": [1, 3, 2, 4]},
+        {"background": True},
+    ],
     ids=str,
 )
 def test_a_resumed_run_is_the_unbroken_run(options, tmp_path):
     unbroken = run(tmp_path / "unbroken", 4, **options)
     run(tmp_path / "first", 2, **options)
     (tmp_path / "first").rename(tmp_path / "moved")
-    resumed = run(tmp_path / "moved", 4, seed=1, lr=0.5, **options)
+    resumed = run(tmp_path / "moved", 4, seed=1, **options)
     assert (resumed.epoch, resumed.iter) == (4, 16)
     assert_same(state(resumed), state(unbroken))
 
@@ -191,9 +199,52 @@ def test_the_loss_scale_is_resumed(tmp_path):
     assert hook.loss_scaler.get_scale() == 64
 
 
-def test_an_ema_hook_in_the_wrong_place_is_pointed_out(tmp_path):
-    with pytest.warns(ckptreg.CheckpointWarning, match="priority='HIGH'"):
-        run(tmp_path, 1, hooks=[{"type": "EMAHook"}])
+def test_an_edited_rate_wins_and_is_logged(tmp_path, caplog):
+    run(tmp_path / "run", 2)
+    with caplog.at_level(logging.INFO, "runner"):
+        resumed = run(tmp_path / "run", 3, lr=0.5)
+    assert resumed.current_lr() == pytest.approx([0.05])
+    assert any("0.01" in m and "0.5" in m for m in caplog.messages)
+
+
+def test_another_batch_size_goes_on_from_the_same_epoch(tmp_path):
+    run(tmp_path, 2)
+    assert finish(build(tmp_path, 3), batch_size=8).iter == 6
+
+
+@pytest.mark.parametrize("check_finite", [True, False])
+def test_a_diverged_model_displaces_nothing(check_finite, tmp_path):
+    class Diverge(runners.Hook):
+        def after_train_iter(self, runner):
+            if runner.iter == 5:
+                runner.model.head.weight.data.fill_(float("nan"))
+
+    options = {"max_keep_ckpts": 1, "check_finite": check_finite, "hooks": [Diverge()]}
+    with pytest.warns(ckptreg.CheckpointWarning) if check_finite else nullcontext():
+        runner = run(tmp_path, 3, **options)
+    latest = "epoch_1.pth" if check_finite else "epoch_3.pth"
+    assert files(tmp_path) == sorted({latest, "epoch_3.pth", "latest.pth"})
+    assert os.readlink(tmp_path / "latest.pth") == latest
+    assert runner.meta["hook_msgs"]["last_ckpt"] == str(tmp_path / latest)
+
+
+def test_no_credential_in_the_config_reaches_a_file(tmp_path):
+    config = "data = dict(backend_args=dict(secret_key='S3CRET', region='north'))"
+    run(tmp_path, 1, meta={"config": config})
+    assert b"S3CRET" not in (tmp_path / "epoch_1.pth").read_bytes()
+    assert "north" in ckptreg.read(tmp_path / "epoch_1.pth")["meta"]["config"]
+
+
+def test_a_warm_start_leaves_out_a_head_of_another_size(tmp_path):
+    weights = {**Model().state_dict(), "head.weight": torch.ones(5, 8), "head.bias": torch.ones(5)}
+    torch.save({"state_dict": weights}, tmp_path / "zoo.pth")
+    model = run(tmp_path / "run", 0, seed=1, init_from=str(tmp_path / "zoo.pth")).model
+    assert_same(model.fc1.weight.data, weights["fc1.weight"])
+
+
+def test_a_hook_that_missed_before_run_raises(tmp_path):
+    with pytest.raises(ckptreg.ConfigError, match="before_run"):
+        ckptreg.MMCVHook(interval=1).after_train_epoch(build(tmp_path, 1))
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ import signal
 import pytest
 
 import ckptreg
-from support.runners import EMA, Stopped, build, files, interrupt, outcome, train, weights
+from support.runners import EMA, Stopped, build, files, interrupt, log, outcome, train, weights
 from support.runs import assert_same
 
 slow = pytest.mark.slow
 SCORES = {"type": "Scripted", "acc": [0.1, 0.9, 0.2, 0.3]}
+TWO_OPTIMIZERS = {"model__type": "TwoOptimizers", "optim_wrapper": {"constructor": "OnePerPart"}}
 
 
 def assert_resumes_exactly(tmp_path, hook=None, *, after=9, begins=8, **options):
@@ -96,7 +97,7 @@ def test_a_signal_saves_and_exits(tmp_path, by_epoch, step, begins):
     unbroken = train(tmp_path / "unbroken", hook, by_epoch=by_epoch)
     with pytest.raises(ckptreg.Preempted) as stop:
         train(tmp_path, hook, by_epoch=by_epoch, witness={"stop": 6, "signal": signal.SIGUSR1})
-    assert (stop.value.code, stop.value.step) == (0, step)
+    assert (stop.value.code, stop.value.step) == (128 + signal.SIGUSR1, step)
     resumed = train(tmp_path, hook, by_epoch=by_epoch)
     assert resumed.witness.iterations[0] == begins
     assert_same(outcome(resumed), outcome(unbroken))
@@ -122,7 +123,7 @@ def test_a_damaged_file_is_passed_over(tmp_path):
     [
         ({"model__classes": 4}, "head.weight"),
         ({"optim_wrapper__optimizer__type": "SGD"}, "another optimizer"),
-        ({"param_scheduler": [{"type": "StepLR", "step_size": 1}] * 2}, "the config makes"),
+        (TWO_OPTIMIZERS, "the config makes"),
     ],
 )
 def test_a_resume_that_does_not_fit_changes_nothing(tmp_path, change, message):
@@ -132,22 +133,51 @@ def test_a_resume_that_does_not_fit_changes_nothing(tmp_path, change, message):
     with pytest.raises(ckptreg.MismatchError, match=message):
         runner.train()
     assert_same(weights(runner), before)
-    assert (runner.iter, runner.optim_wrapper.optimizer.state) == (0, {})
+    several = getattr(runner.optim_wrapper, "optim_wrappers", {"": runner.optim_wrapper})
+    assert runner.iter == 0
+    assert not any(wrapper.optimizer.state for wrapper in several.values())
     assert "train/loss" not in runner.message_hub.log_scalars
 
 
-def test_an_edited_schedule_loses_unless_it_is_skipped(tmp_path):
-    def schedule(*milestones):
-        return {"param_scheduler": [{"type": "MultiStepLR", "milestones": milestones, "end": 9}]}
+def rates(runner):
+    return list(runner.message_hub.get_scalar("train/lr").data[0])
 
-    train(tmp_path / "a", epochs=2, **schedule(1))
-    source = {"load_from": str(tmp_path / "a/epoch_2.pth"), **schedule(1, 3)}
-    with pytest.warns(ckptreg.CheckpointWarning, match="milestones is"):
-        stored = train(tmp_path / "b", **source)
-    edited = train(tmp_path / "c", {"skip": ["param_schedulers"]}, **source)
-    rates = [run.message_hub.get_scalar("train/lr").data[0][::4] for run in (stored, edited)]
-    assert list(rates[0]) == pytest.approx([1e-2, 1e-3, 1e-3, 1e-3])
-    assert list(rates[1]) == pytest.approx([1e-2, 1e-3, 1e-3, 1e-4])
+
+def steps(*milestones):
+    return {"type": "MultiStepLR", "milestones": milestones, "end": 9}
+
+
+@pytest.mark.parametrize(
+    ("edit", "logged"),
+    [
+        ({"param_scheduler": [steps(1, 3)]}, "milestones"),
+        ({"optim_wrapper__optimizer__lr": 0.5}, "0.5"),
+        ({"param_scheduler": [steps(1), steps(3)]}, "param_schedulers.1"),
+        ({"param_scheduler": [{"type": "ExponentialLR", "gamma": 0.5}]}, "ExponentialLR"),
+    ],
+)
+def test_an_edited_config_wins_and_the_log_says_what_changed(tmp_path, edit, logged):
+    first = {"param_scheduler": [steps(1)]}
+    train(tmp_path / "run", epochs=2, **first)
+    resumed = train(tmp_path / "run", **{**first, **edit})
+    unbroken = train(tmp_path / "unbroken", **{**first, **edit})
+    assert rates(resumed)[8:] == pytest.approx(rates(unbroken)[8:])
+    assert logged in log(resumed).partition("Checkpoints will be saved")[2]
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_another_batch_size_goes_on_from_the_same_epoch(tmp_path, stock):
+    def options(batch_size):
+        cosine = {"type": "CosineAnnealingLR", "T_max": 4, "end": 4, "convert_to_iter_based": True}
+        scaled = {"enable": True, "base_batch_size": 8}
+        size = {"train_dataloader__batch_size": batch_size}
+        return {"param_scheduler": [cosine], "auto_scale_lr": scaled, **size}
+
+    interrupt(tmp_path / "run", after=9, stock=stock, **options(8))
+    resumed = train(tmp_path / "run", **options(16))
+    unbroken = train(tmp_path / "unbroken", **options(16))
+    assert resumed.witness.iterations == [4, 5, 6, 7]
+    assert rates(resumed)[-4:] == pytest.approx(rates(unbroken)[-4:])
 
 
 def test_a_resume_says_what_the_file_lacks_and_keeps_to_the_schedule(tmp_path):

@@ -54,9 +54,11 @@ def test_two_sources_for_a_warm_start_are_refused(tmp_path):
         train(tmp_path, {"init_from": "a.pth"}, load_from="b.pth", resume=False)
 
 
-def test_an_evaluation_that_finds_no_checkpoint_says_so(tmp_path):
-    with pytest.warns(ckptreg.CheckpointWarning, match="evaluated as it was built"):
-        build(tmp_path, {"init_from": "a.pth"}).val()
+@pytest.mark.parametrize("hook", [{}, {"init_from": "a.pth"}])
+def test_an_evaluation_that_finds_no_checkpoint_raises(tmp_path, hook):
+    with pytest.raises(ckptreg.NotFoundError, match="no checkpoint to evaluate"):
+        build(tmp_path, hook, resume=not hook).val()
+    assert "toy/accuracy" in build(tmp_path, resume=False).val()
 
 
 def test_a_best_file_as_load_from_is_passed_over_aloud_before_any_hook_looks(tmp_path):

@@ -30,6 +30,7 @@ def test_each_is_where_it_was(tmp_path):
     runner = train(tmp_path, by_epoch=False, epochs=1, stock=True)
     loop = runner.train_loop
     owners = [runner, loop, loop.dataloader.sampler, runner.message_hub, checkpoint, *runner.hooks]
+    owners += [runner.model, runner.model.head.weight]
     used = private_attributes(Path(_private.__file__))
     if hasattr(loop.dataloader_iterator, "skip_iter"):
         owners.append(loop.dataloader_iterator)

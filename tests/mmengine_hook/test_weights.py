@@ -5,13 +5,27 @@ import http.server
 import json
 import pickle
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
+from mmengine import Config
 from mmengine.hooks import Hook
+from mmengine.registry import MODELS
 
 import ckptreg
-from support.runners import EMA, ToyClassifier, build, ema, log, train, weights
+from support.runners import (
+    BASE,
+    EMA,
+    QuickRunner,
+    ToyClassifier,
+    build,
+    ema,
+    files,
+    log,
+    train,
+    weights,
+)
 from support.runs import assert_same
 
 RENAME = {"type": "rename", "rules": {"^trunk": "backbone"}}
@@ -105,6 +119,71 @@ def test_weights_that_do_not_fit_raise_and_change_nothing(tmp_path, pretrained):
     torch.save({"other": torch.ones(1)}, tmp_path / "other.pth")
     with pytest.raises(ckptreg.MismatchError, match="other.pth"):
         train(tmp_path / "run", load_from=str(tmp_path / "other.pth"))
+
+
+def test_a_warm_start_leaves_out_a_head_but_not_most_of_the_model(tmp_path, pretrained):
+    source = {"load_from": str(tmp_path / "plain.pth"), "epochs": 1}
+    tuned = train(tmp_path / "a", model__classes=4, **source)
+    assert_same(tuned.witness.initial["backbone.0.weight"], pretrained["backbone.0.weight"])
+    assert "head.weight" in log(tuned)
+    with pytest.raises(ckptreg.MismatchError, match="wrong file.*drop_mismatched"):
+        train(tmp_path / "b", model__classes=40, **source)
+    train(tmp_path / "b", {"plugins": ["drop_mismatched"]}, model__classes=40, **source)
+
+
+@pytest.mark.parametrize(
+    ("change", "refusal"),
+    [
+        ({"data_preprocessor.mean": torch.ones(3), "backbone.0.mask": torch.ones(1)}, None),
+        ({"auxiliary_head.weight": torch.ones(3)}, None),
+        ({"backbone.4.weight": torch.ones(3)}, "another architecture"),
+        ({"head.bias": None}, "the file lacks 'head.bias'"),
+        ({"head.bias": torch.ones(4)}, "'head.bias' is"),
+    ],
+)
+def test_what_an_evaluated_file_may_have_or_lack(tmp_path, pretrained, change, refusal):
+    state = {key: value for key, value in (pretrained | change).items() if value is not None}
+    torch.save({"state_dict": state}, tmp_path / "released.pth")
+    runner = build(tmp_path / "run", load_from=str(tmp_path / "released.pth"))
+    before = weights(runner)
+    with pytest.raises(ckptreg.MismatchError, match=refusal) if refusal else nullcontext():
+        runner.val()
+    assert_same(weights(runner), before if refusal else pretrained)
+
+
+def test_a_class_as_a_plugins_type_in_a_pure_python_config(tmp_path):
+    lines = ["from ckptreg import MMEngineHook", "from support.runners import KeepOdd"]
+    lines += [f"{name} = {value!r}" for name, value in BASE.items()]
+    lines += ["hook = dict(type=MMEngineHook, interval=1, plugins=[dict(type=KeepOdd)])"]
+    lines += ["default_hooks = dict(checkpoint=hook)", "train_cfg.update(max_epochs=4)"]
+    (tmp_path / "config.py").write_text("\n".join(lines))
+    written = Config.fromfile(tmp_path / "config.py", lazy_import=True)
+    written.dump(tmp_path / "dumped.py")  # The copy in work_dir, where classes are dotted names.
+    for name, config in (("a", written), ("b", Config.fromfile(tmp_path / "dumped.py"))):
+        config.work_dir = config.experiment_name = str(tmp_path / name)
+        QuickRunner.from_cfg(config).train()
+        assert files(tmp_path / name)[:-1] == ["epoch_1.pth", "epoch_3.pth", "epoch_4.pth"]
+
+
+def test_init_cfg_raises_if_the_module_takes_nothing_from_the_file(tmp_path, pretrained):
+    torch.save({f"student.{k}": v for k, v in pretrained.items()}, tmp_path / "whole.pth")
+    init_cfg = {"type": "Pretrained", "checkpoint": f"ckptreg://{tmp_path}/whole.pth"}
+    with pytest.raises(ckptreg.MismatchError, match="prefix="):
+        train(tmp_path / "a", model__init_cfg=init_cfg)
+    runner = train(tmp_path / "b", epochs=1, model__init_cfg={**init_cfg, "prefix": "student"})
+    assert_same(runner.witness.initial, pretrained)
+
+
+def test_init_cfg_has_the_plugins_while_the_model_is_being_built(tmp_path, pretrained):
+    @MODELS.register_module(force=True)
+    class Eager(ToyClassifier):
+        def __init__(self, init_cfg):
+            super().__init__(init_cfg=init_cfg)
+            self.init_weights()
+
+    init_cfg = {"type": "Pretrained", "checkpoint": f"ckptreg://{tmp_path}/trunk.pth"}
+    runner = build(tmp_path, {"plugins": [RENAME]}, model={"type": "Eager", "init_cfg": init_cfg})
+    assert_same(weights(runner), pretrained)
 
 
 def test_other_hooks_see_what_is_saved_and_loaded(tmp_path):

@@ -90,7 +90,7 @@ def run(*arguments, **options):
     return finish(build(*arguments, **options))
 
 
-def finish(runner):
+def finish(runner, batch_size=4):
     data = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
-    runner.run([DataLoader(data, batch_size=4, shuffle=True)], [("train", 1)])
+    runner.run([DataLoader(data, batch_size=batch_size, shuffle=True)], [("train", 1)])
     return runner

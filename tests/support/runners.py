@@ -14,6 +14,7 @@ from mmengine.logging import MessageHub
 from mmengine.registry import HOOKS, METRICS, MODELS, OPTIM_WRAPPER_CONSTRUCTORS
 from mmengine.runner import Runner
 
+import ckptreg
 from support.runs import ROOT, names
 
 sys.path.insert(0, str(ROOT / "configs"))
@@ -26,6 +27,12 @@ _runs = itertools.count()
 
 class Stopped(Exception):
     pass
+
+
+class KeepOdd:
+    @ckptreg.hookimpl
+    def should_keep(self, checkpoint):
+        return checkpoint.step % 2 == 1
 
 
 @HOOKS.register_module()

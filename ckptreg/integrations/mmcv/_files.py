@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,17 +11,13 @@ from mmcv.parallel import is_module_wrapper
 from mmcv.runner import BaseRunner
 
 from ckptreg import ConfigError, Layout, ResumePlan, hookimpl
-
-_ONE_OF_SEVERAL = "optimizer."
+from ckptreg.integrations import _stock
 
 
 def layout(filename_tmpl: str | None, *, by_epoch: bool, create_symlink: bool) -> Layout:
     template = filename_tmpl or ("epoch_{}.pth" if by_epoch else "iter_{}.pth")
-    numbered, fields = re.subn(r"\{0?(?=[:}])", "{step", template)
-    if fields != 1:
-        raise ConfigError(f"filename_tmpl must have one {{}} for the step, not {template!r}.")
     return Layout(
-        numbered,
+        _stock.numbered_name(template),
         first_step=1,
         latest="latest.pth" if create_symlink else None,
         keys={"model": "state_dict"},
@@ -32,21 +26,13 @@ def layout(filename_tmpl: str | None, *, by_epoch: bool, create_symlink: bool) -
     )
 
 
-def directory(out_dir: str | os.PathLike[str] | None, work_dir: str | None) -> str:
-    if work_dir is None:
-        raise ConfigError("MMCVHook needs a runner that has a work_dir.")
-    if not out_dir or os.fspath(out_dir) == work_dir:
-        return work_dir
-    return f"{os.fspath(out_dir).rstrip('/')}/{os.path.basename(work_dir.rstrip(os.sep))}"
-
-
 def model(runner: BaseRunner) -> Any:
     return runner.model.module if is_module_wrapper(runner.model) else runner.model
 
 
 def optimizers(runner: BaseRunner) -> dict[str, Any]:
     if isinstance(runner.optimizer, dict):
-        return {_ONE_OF_SEVERAL + name: value for name, value in runner.optimizer.items()}
+        return _stock.named_optimizers(runner.optimizer.items())
     return {"optimizer": runner.optimizer}
 
 
@@ -62,14 +48,10 @@ class NestedOptimizers:
     """The core checks each of several optimizers by itself; mmcv stores them as one entry."""
 
     def outgoing(self, entries: dict[str, Any]) -> None:
-        for key in [key for key in entries if key.startswith(_ONE_OF_SEVERAL)]:
-            name = key.removeprefix(_ONE_OF_SEVERAL)
-            entries.setdefault("optimizer", {})[name] = entries.pop(key)
+        _stock.nest_optimizers(entries)
 
     def incoming(self, entries: dict[str, Any]) -> None:
-        if "param_groups" not in entries.get("optimizer", {}):
-            for name, state in entries.pop("optimizer", {}).items():
-                entries[_ONE_OF_SEVERAL + name] = state
+        _stock.unnest_optimizers(entries)
 
 
 class StockProgress:

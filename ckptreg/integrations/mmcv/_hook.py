@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-import logging.handlers
 import os
-import tempfile
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,9 +10,12 @@ from mmcv.runner import HOOKS, BaseRunner, CheckpointHook, Hook, IterBasedRunner
 from mmcv.utils import Registry
 
 import ckptreg
+from ckptreg._errors import logger, warn
+from ckptreg._policy.registry import Plugins
+from ckptreg.integrations import _stock, _weights
+from ckptreg.integrations._relay import relay_to
 from ckptreg.integrations.mmcv import _files, _neighbours
 
-_logger = logging.getLogger("ckptreg")
 _BEFORE_LOGGERS = 89  # They are VERY_LOW, which is 90, and clear the scores that they log.
 
 
@@ -24,13 +23,17 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
     """Replaces mmcv's ``CheckpointHook``, and takes all of its arguments.
 
     Args:
-        plugins: Names, ``dict(type=name, ...)`` mappings or instances.
+        plugins: Names, instances, or ``dict(type=..., ...)`` with a name or a class as the type.
         resume: True for the run's newest sound checkpoint, if any; or a path, a URL or ``"best"``.
         init_from: Weights for a start at which nothing is resumed.
         skip: What a resume leaves alone, such as ``"optimizer"``.
         strict: False to load what fits, and report the rest instead of raising.
         background: Go on training once the state is copied, and write on a thread.
+        check_finite: False to take a checkpoint as sound although the model is NaN or infinite.
         storage_options: For fsspec, where ``out_dir`` or a source is a URL.
+
+    Raises:
+        ConfigError: An argument or a plugin is wrong.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         skip: Iterable[str] = (),
         strict: bool = True,
         background: bool = False,
+        check_finite: bool = True,
         storage_options: Mapping[str, Any] | None = None,
         filename_tmpl: str | None = None,
         create_symlink: bool = True,
@@ -49,45 +53,44 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         **stock: Any,
     ) -> None:
         super().__init__(*args, **stock)
-        self._check(plugins)
-        self._resume, self._init_from, self._skip, self._strict = resume, init_from, skip, strict
-        self._background, self._storage_options, self._meta = background, storage_options, meta
-        self._layout = _files.layout(
-            filename_tmpl, by_epoch=self.by_epoch, create_symlink=create_symlink
+        _stock.check_arguments(
+            self,
+            plugins=plugins,
+            resume=resume,
+            init_from=init_from,
+            skip=skip,
+            strict=strict,
+            background=background,
+            check_finite=check_finite,
+            storage_options=storage_options,
         )
-        self._plugins = [*plugins, _files.StockProgress(by_epoch=self.by_epoch)]
-        if self.max_keep_ckpts > 0:
-            self._plugins.append({"type": "keep_last", "n": self.max_keep_ckpts})
-        with tempfile.TemporaryDirectory() as empty:  # A bad plugin fails now, and not in `run`.
-            self._open(empty, {"generators": ckptreg.GlobalRNG()}).close()
-        self._late = _Late(self)
-        self._saved: int | None = None
-        self._generators: dict[str, Any] | None = None
-
-    def _check(self, plugins: object) -> None:
-        for name in self.args:
-            raise ckptreg.ConfigError(f"There is no argument {name!r}.")
-        for name in ("interval", "max_keep_ckpts"):
-            if type(value := getattr(self, name)) is not int:
-                raise ckptreg.ConfigError(f"{name} must be a whole number, not {value!r}.")
-        if not isinstance(plugins, list | tuple):
-            raise ckptreg.ConfigError(f"plugins must be a list, as in plugins=[{plugins!r}].")
         if self.file_client_args and self.file_client_args.get("backend") != "disk":
             raise ckptreg.ConfigError(
                 "file_client_args can only name the 'disk' backend. For other storage, give a URL "
                 "that fsspec knows as out_dir, and storage_options."
             )
-
-    def _open(self, folder: str, state: Mapping[str, Any]) -> ckptreg.Checkpointer:
-        return ckptreg.Checkpointer(
-            folder,
-            state,
-            plugins=self._plugins,
-            layout=self._layout,
-            background=self._background,
-            storage_options=self._storage_options,
-            translator=_files.NestedOptimizers(),
+        Plugins(plugins)  # So that a bad plugin fails now, and not once the data has loaded.
+        self._plugins, self._check_finite = plugins, check_finite
+        self._resume, self._init_from, self._skip, self._strict = resume, init_from, skip, strict
+        self._background, self._storage_options, self._meta = background, storage_options, meta
+        self._layout = _files.layout(
+            filename_tmpl, by_epoch=self.by_epoch, create_symlink=create_symlink
         )
+        self._late = _Late(self)
+        self._saved: int | None = None
+        self._generators: dict[str, Any] | None = None
+        self._checkpointer: ckptreg.Checkpointer | None = None
+        self._unconfirmed: int | None = None
+
+    @property
+    def checkpointer(self) -> ckptreg.Checkpointer:
+        """The run's ``Checkpointer``, once the run has begun."""
+        if self._checkpointer is None:
+            raise ckptreg.ConfigError(
+                "MMCVHook has not had its before_run call, so it cannot save. Register it before "
+                "the run begins, and start that with runner.run()."
+            )
+        return self._checkpointer
 
     def before_run(self, runner: BaseRunner) -> None:
         if any(isinstance(hook, CheckpointHook) and hook is not self for hook in runner.hooks):
@@ -97,21 +100,29 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
             )
         if self.by_epoch and isinstance(runner, IterBasedRunner):
             raise ckptreg.ConfigError("An IterBasedRunner has no epochs: set by_epoch=False.")
+        if runner.work_dir is None:
+            raise ckptreg.ConfigError("MMCVHook needs a runner that has a work_dir.")
         if self._late not in runner.hooks:
             runner.register_hook(self._late, priority=_BEFORE_LOGGERS)
 
     def _start(self, runner: BaseRunner) -> None:
-        _log_to(runner.logger)
+        relay_to(runner.logger)
         optimizers = _files.optimizers(runner) if self.save_optimizer else {}
-        state = {"model": _files.model(runner), **optimizers}
-        self.checkpointer = self._open(_files.directory(self.out_dir, runner.work_dir), state)
-        _logger.info("Checkpoints will be saved to %s.", self.checkpointer.directory)
-        later = runner.hooks[runner.hooks.index(self) :]
-        if self.by_epoch and any(hook in later for hook in _neighbours.averagers(runner)):
-            _warn(
-                "The EMA hook runs after the checkpoint hook, so a resume would swap the averaged "
-                "and the trained weights. Give it priority='HIGH'."
-            )
+        self._checkpointer = ckptreg.Checkpointer(
+            _stock.directory(self.out_dir, runner.work_dir),
+            {"model": _files.model(runner), **optimizers},
+            plugins=[
+                *self._plugins,
+                _files.StockProgress(by_epoch=self.by_epoch),
+                *_stock.retention(self.max_keep_ckpts),
+            ],
+            layout=self._layout,
+            background=self._background,
+            check_finite=self._check_finite,
+            storage_options=self._storage_options,
+            translator=_files.NestedOptimizers(),
+        )
+        logger.info("Checkpoints will be saved to %s.", self.checkpointer.directory)
         if not runner.iter:  # Else the script has resumed by itself.
             self._load(runner)
 
@@ -119,30 +130,43 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         if self._resume:
             source = None if self._resume is True else self._resume
             resumed = self.checkpointer.resume(
-                source, init_from=self._init_from, skip=self._skip, strict=self._strict
+                source, skip=self._skip, strict=self._strict, settings="edited"
             )
             if resumed.path is not None:
-                return self._continue(runner, resumed)
-        elif self._init_from:
-            ckptreg.load_weights(
+                self._continue(runner, resumed)
+                return
+        if self._init_from:
+            _weights.fill(
                 _files.model(runner),
                 self._init_from,
+                purpose="init",
                 plugins=self._plugins,
                 strict=self._strict,
+                averages=_neighbours.average_keys(runner),
                 storage_options=self._storage_options,
             )
-        return _neighbours.after_warm_start(runner) if self._init_from else None
+            _neighbours.after_warm_start(runner)
 
     def _continue(self, runner: BaseRunner, resumed: ckptreg.Resumed) -> None:
         stored, done = resumed.extra["meta"], resumed.next_step - 1
         if self.by_epoch:
-            _neighbours.after_resume(runner, {**stored, "epoch": done}, stored["iter"])
+            iterations = _iterations(runner, done, stored["iter"])
+            _neighbours.after_resume(runner, {**stored, "epoch": done}, iterations)
+            unswapped = (
+                [] if stored.get("ema_swapped") else _neighbours.averagers_after(runner, self)
+            )
         else:
             _neighbours.after_resume(runner, stored, done)
+            unswapped = []
             if not isinstance(runner, IterBasedRunner):
-                _warn(f"This runner cannot go back into epoch {runner.epoch}; it starts the next.")
+                unswapped = _neighbours.averagers(runner)
+                warn(f"This runner cannot go back into epoch {runner.epoch}; it starts the next.")
+        # EMA hooks swap the average into the model as an epoch ends, and out as the next begins.
+        # If the file is from before the first swap, training would go on from the average.
+        for hook in unswapped:
+            hook.after_train_epoch(runner)
         if not self.save_optimizer:
-            _warn("The optimizer starts afresh, since save_optimizer is off.")
+            warn("The optimizer starts afresh, since save_optimizer is off.")
 
     def after_train_epoch(self, runner: BaseRunner) -> None:
         if self.by_epoch:
@@ -166,10 +190,21 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
     def _save(self, runner: BaseRunner, scores: Mapping[str, Any] | None = None) -> None:
         if self.sync_buffer:
             allreduce_params(runner.model.buffers())
+        self._confirm(runner)
         step = self._finished(runner)
         meta = _files.meta(runner, self._meta or {}, runner.iter if self.by_epoch else step)
-        saved = self.checkpointer.save(step, scores, {"meta": meta}, only_if_best=bool(scores))
+        if scores and self.by_epoch and _neighbours.averagers_after(runner, self):
+            meta["ema_swapped"] = True  # A save for a best score comes after those hooks too.
+        if self.checkpointer.save(step, scores, {"meta": meta}, only_if_best=bool(scores)):
+            self._unconfirmed = step
         self._saved = step
+        if not self._background:
+            self._confirm(runner)
+
+    def _confirm(self, runner: BaseRunner) -> None:
+        """Tell the other hooks of the last save, unless it has failed or was marked as diverged."""
+        step, self._unconfirmed = self._unconfirmed, None
+        saved = None if step is None else self.checkpointer.history.at(step)
         if saved and runner.meta is not None:
             runner.meta.setdefault("hook_msgs", {})["last_ckpt"] = str(saved.path)
 
@@ -186,9 +221,10 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
 
     def after_run(self, runner: BaseRunner) -> None:
         try:
+            self._confirm(runner)
             self.checkpointer.close()
         finally:
-            _log_to(None)
+            relay_to(None)
 
 
 class _Late(Hook):  # type: ignore[misc]
@@ -206,19 +242,17 @@ class _Late(Hook):  # type: ignore[misc]
     after_train_iter = after_train_epoch
 
 
-def _log_to(target: logging.Logger | None) -> None:
-    """Replaces the last target, since a runner that crashes never says that it has ended."""
-    _logger.handlers = [handler for handler in _logger.handlers if handler.name != __name__]
-    if target is not None:
-        relay = logging.handlers.MemoryHandler(1, target=target)  # type: ignore[arg-type]
-        relay.name, relay.level = __name__, target.getEffectiveLevel()
-        _logger.addHandler(relay)
-        _logger.setLevel(_logger.level or logging.INFO)
-
-
-def _warn(message: str) -> None:
-    _logger.warning("%s", message)
-    warnings.warn(message, ckptreg.CheckpointWarning, stacklevel=2)
+def _iterations(runner: BaseRunner, epochs: int, stored: int) -> int:
+    """The iterations in so many epochs, which change with the batch size and the number of GPUs."""
+    now = epochs * ((runner.max_iters or 0) // (runner.max_epochs or 1))
+    if now in (0, stored) or stored % epochs:  # Epochs of unequal length cannot be counted anew.
+        return stored
+    logger.warning(
+        "An epoch has another length now, so the run goes on at iteration %d and not %d.",
+        now,
+        stored,
+    )
+    return now
 
 
 # The child registry is what gives configs the name `ckptreg.MMCVHook`.

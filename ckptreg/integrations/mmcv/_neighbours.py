@@ -7,12 +7,23 @@ from numbers import Real
 from typing import Any
 
 import torch
-from mmcv.runner import BaseRunner, EvalHook, Fp16OptimizerHook, LrUpdaterHook
+from mmcv.runner import BaseRunner, EvalHook, Fp16OptimizerHook, Hook, LrUpdaterHook
 
 
 def averagers(runner: BaseRunner) -> list[Any]:
     """The EMA hooks. mmdetection's are not mmcv's subclasses, but have the same attributes."""
     return [hook for hook in runner.hooks if hasattr(hook, "param_ema_buffer")]
+
+
+def average_keys(runner: BaseRunner) -> set[str]:
+    """The buffers of the model in which the EMA hooks keep their averages."""
+    return {key for hook in averagers(runner) for key in hook.param_ema_buffer.values()}
+
+
+def averagers_after(runner: BaseRunner, hook: Hook) -> list[Any]:
+    """The EMA hooks that get each event after this hook does."""
+    later = runner.hooks[runner.hooks.index(hook) :]
+    return [averager for averager in averagers(runner) if averager in later]
 
 
 def after_warm_start(runner: BaseRunner) -> None:

@@ -12,6 +12,7 @@ from mmengine.fileio import get_file_backend
 from mmengine.fileio.backends import prefix_to_backends
 
 from ckptreg import ConfigError
+from ckptreg._run.catalog import INDEX
 
 Options = Mapping[str, Any] | None
 _LOCAL = (None, "local", "disk")
@@ -26,8 +27,8 @@ def storage(
     """
     arguments = {key: value for key, value in (backend_args or {}).items() if key != "prefix"}
     name = arguments.pop("backend", None)
-    scheme, is_url, rest = str(out_dir).partition("://")
-    if not is_url or scheme == "file":
+    scheme, rest = fsspec.core.split_protocol(str(out_dir))
+    if scheme in (None, "file"):
         if name not in _LOCAL:
             raise ConfigError(f"The backend {name!r} needs a URL as out_dir, not {out_dir!r}.")
         return out_dir, storage_options
@@ -59,8 +60,11 @@ class _Backend(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def ls(self, path: str, detail: bool = True, **options: Any) -> list[dict[str, Any]]:
         if not self.backend.isdir(self._url(path)):
             raise FileNotFoundError(path)
-        names = self.backend.list_dir_or_file(self._url(path), list_dir=False)
-        return [{"name": f"{path}/{name}", "type": "file", "size": 0} for name in names]
+        names = set(self.backend.list_dir_or_file(self._url(path), list_dir=False))
+        # Some backends list no dotfiles, and a run whose index seems lost holds all its files.
+        if self.backend.isfile(self._url(f"{path}/{INDEX}")):
+            names.add(INDEX)
+        return [{"name": f"{path}/{name}", "type": "file", "size": 0} for name in sorted(names)]
 
     def info(self, path: str, **options: Any) -> dict[str, Any]:
         if not self.backend.isfile(self._url(path)):

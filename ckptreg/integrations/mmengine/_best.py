@@ -9,7 +9,9 @@ from mmengine.hooks import CheckpointHook
 from mmengine.logging import MessageHub
 
 from ckptreg import Checkpoint, History, Layout, Track, hookimpl
-from ckptreg.integrations.mmengine import _files, _private
+from ckptreg._secrets import scrub_data
+from ckptreg.integrations import _stock
+from ckptreg.integrations.mmengine import _private
 
 
 class SaveBest:
@@ -52,22 +54,29 @@ class SaveBest:
     def on_save(
         self, payload: MutableMapping[str, Any], checkpoint: Checkpoint, history: History
     ) -> None:
-        info = self.announce(history, checkpoint.step)
+        info = scrub_data(self.announce(history, checkpoint.step))
         payload["message_hub"]["runtime_info"].update(info)
         payload["message_hub"]["resumed_keys"].update(dict.fromkeys(info, True))
 
     def announce(self, history: History, step: int) -> dict[str, Any]:
         """Put the best scores and files as of a step in the hub, and give what was put there."""
         info: dict[str, Any] = {}
+        paths = dict(self.files(self.tracks, history, step))
         for track in self.tracks:
-            if (score := track.so_far(history, up_to=step)) is not None:
-                info[self._key("best_score", track.metric)] = score
-        for metric, path in self.files(self.tracks, history, step):
-            info[self._key("best_ckpt", metric)] = path
+            metric, path = track.metric, paths.get(track.metric)
+            for kind, value in (
+                ("best_score", track.so_far(history, up_to=step)),
+                ("best_ckpt", path),
+            ):
+                self._hub.pop_info(key := self._key(kind, metric))
+                if value is not None:
+                    info[key] = value
             if len(self.tracks) == 1:
                 self._hook.best_ckpt_path = path
-            else:
+            elif path:
                 self._hook.best_ckpt_path_dict[metric] = path
+            else:
+                self._hook.best_ckpt_path_dict.pop(metric, None)
         self._hub.update_info_dict(info)
         return info
 
@@ -77,7 +86,7 @@ class SaveBest:
         for track in tracks:
             if (best := track.winner(history)) and best.step <= step:
                 name = str(self._layout.best_name(track.metric, best.step))
-                yield track.metric, _files.joined(self._folder, name)
+                yield track.metric, _stock.joined(self._folder, name)
 
     def _key(self, kind: str, metric: str) -> str:
         return kind if len(self._hook.key_indicators) == 1 else f"{kind}_{metric}"

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
-import string
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +15,14 @@ from mmengine.runner import Runner
 from mmengine.utils import get_git_hash
 
 import ckptreg
-from ckptreg.integrations.mmengine._log import logger
+from ckptreg._errors import logger
+from ckptreg.integrations import _stock
 
 POINTER = "last_checkpoint"
-_SECRET = re.compile("key|secret|token|pass|credential|auth|connection|signature", re.IGNORECASE)
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s'\"]*@|(?<=[\w/])\?[\w.%-]+=[^\s'\"]*")
 
 
 def layout(filename_tmpl: str, *, by_epoch: bool, pointer: str = POINTER) -> ckptreg.Layout:
-    try:
-        parts = list(string.Formatter().parse(filename_tmpl))
-    except (TypeError, ValueError) as error:
-        raise ckptreg.ConfigError(f"filename_tmpl {filename_tmpl!r} is unfit: {error}.") from error
-    if [field for _, field, _, _ in parts if field is not None] not in ([""], ["0"]):
-        raise ckptreg.ConfigError(
-            f"filename_tmpl must have one {{}} for the step, which {filename_tmpl!r} has not."
-        )
-    numbered = re.sub(r"(?<!\{)\{0?(?=[:}])", "{step", filename_tmpl)
+    numbered = _stock.numbered_name(filename_tmpl)
     return ckptreg.Layout(
         numbered,
         first_step=1,
@@ -47,34 +36,21 @@ def layout(filename_tmpl: str, *, by_epoch: bool, pointer: str = POINTER) -> ckp
     )
 
 
-def directory(out_dir: str | os.PathLike[str] | None, work_dir: str) -> str:
-    if out_dir is None or os.fspath(out_dir) == work_dir:
-        return work_dir
-    return joined(out_dir, os.path.basename(work_dir.rstrip(os.sep)))
-
-
-def joined(folder: str | os.PathLike[str], name: str) -> str:
-    folder = os.fspath(folder)
-    return f"{folder.rstrip('/')}/{name}" if "://" in folder else os.path.join(folder, name)
-
-
 class Meta:
     """A file's ``meta`` entry. The slow parts, formatting the config and asking git, run once."""
 
-    def __init__(self, runner: Runner, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner, hub = runner, runner.message_hub
         self._version = hub.get_info("mmengine_version") or mmengine.__version__ + get_git_hash()
-        self.cfg: str = _URL_SECRETS.sub("", hub.get_info("cfg") or runner.cfg.pretty_text)
-        for secret in _secrets(storage_options or {}):
-            self.cfg = self.cfg.replace(repr(secret), "'***'")
+        self._cfg = hub.get_info("cfg") or runner.cfg.pretty_text
 
     def now(self) -> dict[str, Any]:
-        """As of this moment. The layout then puts the finished step over its own counter."""
+        """The entry as of now. The core scrubs it, and puts in the step that has just ended."""
         runner = self._runner
         meta = {
             "epoch": runner.epoch,
             "iter": runner.iter,
-            "cfg": self.cfg,
+            "cfg": self._cfg,
             "seed": runner.seed,
             "experiment_name": runner.experiment_name,
             "time": time.strftime("%Y%m%d_%H%M%S"),
@@ -83,15 +59,6 @@ class Meta:
         if hasattr(dataset := runner.train_dataloader.dataset, "metainfo"):
             meta["dataset_meta"] = dataset.metainfo
         return meta
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif _SECRET.search(name) and not name.endswith(("_type", "_method", "_mode", "_version")):
-            parts = value[1:] if isinstance(value, tuple | list) else [value]  # (login, password)
-            yield from (part for part in parts if isinstance(part, str) and part)
 
 
 def publish(path: str, keys: Collection[str], storage_options: Mapping[str, Any] | None) -> None:

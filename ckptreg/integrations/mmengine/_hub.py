@@ -9,23 +9,23 @@ import torch
 from mmengine.logging import HistoryBuffer, MessageHub
 
 from ckptreg import Inert
+from ckptreg._errors import warn
+from ckptreg._secrets import scrub_data
 from ckptreg.integrations.mmengine import _private
-from ckptreg.integrations.mmengine._log import warn
 
 
 class HubState:
     """A load only prepares, and ``commit`` applies it: a hub cannot undo a load."""
 
-    def __init__(self, hub: MessageHub, cfg: str) -> None:
-        self._hub, self._cfg = hub, cfg
+    def __init__(self, hub: MessageHub, storage_options: Mapping[str, Any] | None) -> None:
+        self._hub, self._options = hub, storage_options
         self._loaded: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         hub, wanted = self._hub, _private.resumed_keys(self._hub)
         scalars = {key: _plain(log) for key, log in hub.log_scalars.items() if wanted.get(key)}
         info = {key: value for key, value in hub.runtime_info.items() if wanted.get(key)}
-        if "cfg" in info:
-            info["cfg"] = self._cfg
+        info = scrub_data(info, self._options)  # It has the config, and the files' URLs.
         keys = dict.fromkeys([*scalars, *info], True)
         return {"log_scalars": scalars, "runtime_info": info, "resumed_keys": keys}
 

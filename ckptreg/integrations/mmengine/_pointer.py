@@ -9,8 +9,8 @@ from pathlib import Path
 from mmengine.dist import broadcast_object_list, is_main_process
 
 from ckptreg import ConfigError, History, Layout, NotFoundError
+from ckptreg._errors import warn
 from ckptreg.integrations.mmengine._files import POINTER
-from ckptreg.integrations.mmengine._log import warn
 
 
 class Pointer:

@@ -1,13 +1,16 @@
-"""Every private name of mmengine's that the adapter uses. A test fails when one of them moves."""
+"""Every private name of mmengine's or torch's that the adapter uses. A test checks each."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import CheckpointHook
 from mmengine.logging import MessageHub
 from mmengine.runner import Runner, checkpoint
+from torch import nn
 
 
 def load_from(runner: Runner) -> Any:
@@ -19,14 +22,48 @@ def resumes(runner: Runner) -> bool:
 
 
 def set_resumes(runner: Runner, value: bool) -> None:
-    """Hooks look at this in ``after_load_checkpoint``, to tell a resume from a warm start."""
+    """Other hooks look at this to tell a resume from a warm start."""
     runner._resume = value
 
 
-def take_over_loading(runner: Runner) -> bool:
-    """Switch off ``load_or_resume``. Says whether something had been loaded already."""
-    loaded, runner._has_loaded = runner._has_loaded, True
-    return bool(loaded)
+def take_over_loading(runner: Runner) -> None:
+    """Switch off ``load_or_resume``, with a value that stock code's own True can be told from."""
+    runner._has_loaded = runner._has_loaded or "left to ckptreg"
+
+
+def script_has_loaded(runner: Runner) -> bool:
+    """Whether stock code has loaded a file, as in a direct call of ``runner.resume``."""
+    return runner._has_loaded is True
+
+
+def watch_loads(
+    module: nn.Module,
+    before: Callable[[dict[str, Any], str], None],
+    after: Callable[[nn.Module, Any], None],
+) -> Callable[[], None]:
+    """Have torch's and mmengine's loaders call these around a module's load.
+
+    ``before`` gets the state dict and the module's prefix in it, ahead of the module's own hooks.
+    Returns the function that ends the watch, which ``after`` may call.
+    """
+    first = module._register_load_state_dict_pre_hook(
+        lambda state, prefix, *_: before(state, prefix)
+    )
+    module._load_state_dict_pre_hooks.move_to_end(first.id, last=False)  # type: ignore[attr-defined]
+    last = module.register_load_state_dict_post_hook(after)
+
+    def stop() -> None:
+        module._load_state_dict_pre_hooks.pop(first.id, None)
+        # A new dict, since the loader may be going through the old one.
+        others = (item for item in module._load_state_dict_post_hooks.items() if item[0] != last.id)
+        module._load_state_dict_post_hooks = OrderedDict(others)
+
+    return stop
+
+
+def writes(module: nn.Module) -> list[tuple[int, int]]:
+    """A value that changes whenever a parameter is replaced or written to."""
+    return [(id(parameter), parameter._version) for parameter in module.parameters()]
 
 
 def set_progress(loop: Any, epoch: int, iteration: int) -> None:

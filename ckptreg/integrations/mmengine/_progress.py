@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from mmengine.dataset import InfiniteSampler
 from mmengine.runner import IterBasedTrainLoop, Runner
 
 from ckptreg import GlobalRNG
+from ckptreg._errors import logger
+from ckptreg._state.schedules import Position
 from ckptreg.integrations.mmengine import _private
-from ckptreg.integrations.mmengine._log import logger
-from ckptreg.integrations.mmengine._state import follows_scores
 
 
 def counts_epochs(runner: Runner) -> bool:
@@ -22,6 +23,25 @@ def counts_epochs(runner: Runner) -> bool:
 def sampler_of(runner: Runner) -> Any:
     loader = runner.train_dataloader
     return getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+
+
+def position(runner: Runner, entries: Mapping[str, Any]) -> Position:
+    """Where a stored run goes on. With another batch size, its epochs are other iterations."""
+    meta, loop = entries["meta"], runner.train_loop
+    if not counts_epochs(runner):
+        return Position(meta["iter"])
+    # These are the lengths that the loops were built with, from which the schedules were made.
+    stored = (entries.get("message_hub") or {}).get("runtime_info", {})
+    now = loop.max_iters // max(loop.max_epochs, 1)
+    then = (stored.get("max_iters") or 0) // (stored.get("max_epochs") or 1)
+    if then in (0, now):
+        return Position(meta["iter"], meta["epoch"], now)
+    iterations = meta["iter"] * now // then
+    logger.warning(
+        "An epoch had %d iterations and now has %d, so the run goes on at iteration %d and not %d.",
+        *(then, now, iterations, meta["iter"]),
+    )
+    return Position(iterations, meta["epoch"], now, moved=True)
 
 
 def restore(runner: Runner, meta: Mapping[str, Any]) -> None:
@@ -84,42 +104,12 @@ def validate_again(runner: Runner) -> None:
     runner.val_loop.run()
 
 
-class FreshSchedule:
-    """Schedulers as they were built, for a resume that leaves them out."""
-
-    def __init__(self, schedulers: Mapping[str, Any]) -> None:
-        self._schedulers = {n: s for n, s in schedulers.items() if not follows_scores(s)}
-        self._starts = {name: _scheduled(s) for name, s in self._schedulers.items()}
-
-    def catch_up(self, runner: Runner, skipped: Container[str]) -> None:
-        """Step those that were skipped through the part of the run that is over."""
-        behind = {name: s for name, s in self._schedulers.items() if name in skipped}
-        for name, scheduler in behind.items():
-            groups = scheduler.optimizer.param_groups
-            for group, start in zip(groups, self._starts[name], strict=True):
-                group.update(start)
-        per_epoch = len(runner.train_dataloader) if counts_epochs(runner) else 0
-        for done in range(1, runner.iter + 1 if behind else 0):
-            ends_epoch = per_epoch and done % per_epoch == 0 and done // per_epoch <= runner.epoch
-            for by_epoch in (False, True) if ends_epoch else (False,):
-                for scheduler in behind.values():
-                    if scheduler.by_epoch == by_epoch:
-                        scheduler.step()
-
-
-def _scheduled(scheduler: Any) -> list[dict[str, Any]]:
-    """The values that a scheduler sets, in each parameter group."""
-    names = {scheduler.param_name, *(["betas"] if scheduler.param_name == "momentum" else [])}
-    names |= {f"initial_{name}" for name in names}
-    groups = scheduler.optimizer.param_groups
-    return [{name: group[name] for name in names if name in group} for group in groups]
-
-
 class Generators:
     """The random generators as they were at one moment, to be put back once."""
 
     def __init__(self) -> None:
         self._state: dict[str, Any] | None = None
+        self._diverted: Any = None
 
     def hold(self) -> None:
         self._state = GlobalRNG().state_dict()
@@ -137,9 +127,17 @@ class Generators:
         if not counts_epochs(runner):
             loop.dataloader_iterator = _Skipping(loop, self.put_back)
             return
-        if getattr(loop.dataloader, "persistent_workers", False):
-            iter(loop.dataloader)  # Starting them draws a seed, in a run's first epoch only.
         self.put_back()
+        loader = loop.dataloader
+        if getattr(loader, "persistent_workers", False) and loader.generator is None:
+            # Starting them draws a seed, which an unbroken run does in its first epoch only.
+            loader.generator = torch.Generator().set_state(torch.get_rng_state())
+            self._diverted = loader
+
+    def first_batch_has_come(self) -> None:
+        self.put_back()  # For a loop that skips no batches.
+        if self._diverted is not None:
+            self._diverted.generator, self._diverted = None, None
 
 
 class _Skipping:

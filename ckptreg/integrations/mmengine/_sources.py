@@ -1,4 +1,4 @@
-"""Weights from elsewhere: mmengine's aliases, ``load_from``, and the scheme for ``init_cfg``."""
+"""Weights from elsewhere: paths, URLs and mmengine's aliases, for any kind of load."""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mmengine import runner as zoo
 from mmengine.dist import all_gather_object
-from mmengine.runner import CheckpointLoader, Runner
+from mmengine.runner import Runner
+from mmengine.utils import get_object_from_string
 from torch import nn
 
 import ckptreg
-from ckptreg.integrations.mmengine import _private, _state
-from ckptreg.integrations.mmengine._log import logger
+from ckptreg._errors import logger
+from ckptreg._mmengine_scheme import SCHEME
+from ckptreg._secrets import scrub
+from ckptreg._storage.sources import is_url
+from ckptreg.integrations import _weights
+from ckptreg.integrations.mmengine import _listeners, _private
 
 Source = str | os.PathLike[str]
 
-SCHEME = "ckptreg://"
 _ZOOS = {
     "open-mmlab": zoo.get_external_models,
     "openmmlab": zoo.get_external_models,
@@ -44,7 +49,7 @@ def resolved(source: Source) -> str:
         name = zoo.get_deprecated_model_names().get(name, name)
     if (url := _ZOOS[alias]().get(name)) is None:
         raise ckptreg.NotFoundError(f"mmengine knows no model {text}. Give its path or its URL.")
-    return str(url) if "://" in url else os.path.join(_private.cache_home(), url)
+    return str(url) if is_url(url) else os.path.join(_private.cache_home(), url)
 
 
 @dataclass(frozen=True)
@@ -54,59 +59,71 @@ class Sources:
     plugins: Sequence[Any] = ()
     storage_options: Mapping[str, Any] | None = None
 
-    def serve_scheme(self, model: nn.Module | None = None) -> None:
-        """Have ``init_cfg=dict(type="Pretrained", checkpoint="ckptreg://...")`` come here."""
-        takers = list(_takers(model)) if model else []
-
-        # mmengine logs a loader's name, less its first ten letters.
-        def load_from_ckptreg(filename: str, map_location: Any = None) -> dict[str, Any]:
-            weights, report = ckptreg.read_weights(
-                resolved(filename),
-                plugins=self._plugins_for(filename),
-                storage_options=self.storage_options,
-            )
-            logger.info("Read %s", report)
-            for source, owner, keys in takers:
-                if source == filename and keys.isdisjoint(weights):
-                    raise ckptreg.MismatchError(
-                        f"None of the {len(weights)} tensors in {filename} match the {owner} whose "
-                        f"init_cfg names it: its keys are like {min(weights, default=None)!r}. "
-                        "List a plugin that renames them."
-                    )
-            return {"state_dict": weights}
-
-        CheckpointLoader.register_scheme(SCHEME, load_from_ckptreg, force=True)
+    @classmethod
+    def of(cls, plugins: Sequence[Any], storage_options: Mapping[str, Any] | None) -> Sources:
+        """Take the plugins as a config lists them."""
+        if isinstance(plugins, list | tuple):
+            plugins = [*map(_with_class, plugins)]
+        return cls(plugins, storage_options)
 
     def read(self, source: Source) -> Any:
         return ckptreg.read(resolved(source), storage_options=self.storage_options)
+
+    def read_weights(self, source: Source) -> dict[str, Any]:
+        weights, report = ckptreg.read_weights(
+            resolved(source),
+            plugins=self._plugins_for(source),
+            storage_options=self.storage_options,
+        )
+        logger.info("Read %s", report)
+        return weights
 
     def load(
         self,
         runner: Runner,
         source: Source,
-        purpose: ckptreg.Purpose,
         *,
-        key: str | None,
+        purpose: ckptreg.Purpose,
         strict: bool,
+        key: str | None = None,
     ) -> None:
-        """Fill the model, and make its EMA copy equal to it."""
-        model = _state.model_of(runner)
-        logger.info("Loading weights for %s", "a warm start" if purpose == "init" else "evaluation")
-        with on_all_ranks():
-            entries = self.read(source) if _state.load_listeners(runner) else None
-            if entries is not None:
-                _state.show_to_hooks(runner, entries, resuming=False)
-            ckptreg.load_weights(
-                model,
-                resolved(source) if entries is None else entries,
-                plugins=self._plugins_for(source),
+        """Show a file to the other hooks, and fill the model from what they leave of it."""
+        name = scrub(resolved(source), self.storage_options)
+
+        def fill(module: nn.Module, entries: Mapping[str, Any], label: str) -> None:
+            _weights.fill(
+                module,
+                entries,
                 purpose=purpose,
-                key=key,
+                plugins=[*self._plugins_for(source), _IntoWrappers(module)],
                 strict=strict,
-                storage_options=self.storage_options,
+                key="state_dict" if isinstance(entries.get("state_dict"), Mapping) else None,
+                name=label,
             )
-        if (ema := _state.ema_of(runner)) is not None:
-            ema.module.load_state_dict(model.state_dict())
+
+        logger.info("Loading weights for %s", "a warm start" if purpose == "init" else "evaluation")
+        resumes = _private.resumes(runner)
+        _private.set_resumes(runner, False)
+        try:
+            with on_all_ranks(), _listeners.averages_restored(runner):
+                entries = self._entries(runner, source, key)
+                _listeners.show(runner, entries, partial(fill, label=f"{name} (for the EMA copy)"))
+                fill(_listeners.unwrapped(runner.model), entries, name)
+        finally:
+            _private.set_resumes(runner, resumes)
+
+    def _entries(self, runner: Runner, source: Source, key: str | None) -> dict[str, Any]:
+        """A file's entries. EMA hooks look for the weights only under ``state_dict``."""
+        entries = self.read(source)
+        if not isinstance(entries, dict):
+            entries = {}
+        elif key is None and ("state_dict" in entries or not _listeners.averages(runner)):
+            return entries
+        entries.pop("ema_state_dict", None)
+        entries["state_dict"], _ = ckptreg.read_weights(
+            resolved(source), key=key, storage_options=self.storage_options
+        )
+        return entries
 
     def _plugins_for(self, source: Source) -> list[Any]:
         classifier = os.fspath(source).removeprefix(SCHEME).startswith("mmcls://")
@@ -126,13 +143,25 @@ def on_all_ranks() -> Iterator[None]:
             raise ckptreg.CheckpointError(f"Rank {rank} could not load its weights: {failure}")
 
 
-def _takers(model: nn.Module) -> Iterator[tuple[str, str, set[str]]]:
-    """For each use of the scheme: the source, the module's class, and the keys it would take."""
-    for module in model.modules():
-        init_cfg = getattr(module, "init_cfg", None)
-        for item in init_cfg if isinstance(init_cfg, list) else [init_cfg]:
-            if isinstance(item, Mapping) and str(item.get("checkpoint")).startswith(SCHEME):
-                # Backbones that do their own loading take their keys out of a whole model's.
-                prefixes = ("", "backbone.", f"{item.get('prefix') or ''}".rstrip(".") + ".")
-                keys = {prefix + key for prefix in prefixes for key in module.state_dict()}
-                yield item["checkpoint"], type(module).__name__, keys
+def _with_class(plugin: Any) -> Any:
+    """mmengine dumps a class in a pure Python config as its dotted name, and imports that again."""
+    name = plugin.get("type") if isinstance(plugin, Mapping) else None
+    if isinstance(name, str) and "." in name and (found := get_object_from_string(name)):
+        return {**plugin, "type": found}
+    return plugin
+
+
+class _IntoWrappers:
+    """mmengine's loader sees through each registered wrapper, at any depth of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        parts = model.named_modules()
+        self._paths = [f"{path}." for path, part in parts if _listeners.unwrapped(part) is not part]
+
+    @ckptreg.hookimpl(trylast=True)
+    def remap_keys(self, weights: ckptreg.Weights, target: Mapping[str, Any]) -> None:
+        for path in self._paths:
+            inside = {k: f"{path}module.{k[len(path) :]}" for k in weights if k.startswith(path)}
+            weights.rename(
+                {k: new for k, new in inside.items() if new in target and new not in weights}
+            )

@@ -2,49 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from mmengine.dist import is_main_process
-from mmengine.hooks import EMAHook, Hook
-from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 from torch import nn
 
 from ckptreg import MismatchError, ResumePlan, hookimpl
-from ckptreg.integrations.mmengine import _hub, _private
-from ckptreg.integrations.mmengine._log import warn
+from ckptreg._errors import warn
+from ckptreg._run.header import KEY
+from ckptreg._secrets import scrub_data
+from ckptreg._state.schedules import POSITION
+from ckptreg.integrations import _stock, _weights
+from ckptreg.integrations.mmengine import _hub, _listeners, _private, _progress
+from ckptreg.integrations.mmengine._options import Options
 
 Place = tuple[Any, ...]
-
-
-def model_of(runner: Runner) -> nn.Module:
-    model: nn.Module = runner.model.module if is_model_wrapper(runner.model) else runner.model
-    return model
-
-
-def ema_of(runner: Runner) -> Any:
-    return next((hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook)), None)
-
-
-def load_listeners(runner: Runner) -> list[Hook]:
-    """The hooks that want to see a loaded file, less EMAHook, which would load unchecked."""
-    others = (hook for hook in runner.hooks if not isinstance(hook, EMAHook))
-    return [h for h in others if type(h).after_load_checkpoint is not Hook.after_load_checkpoint]
-
-
-def show_to_hooks(runner: Runner, entries: dict[str, Any], *, resuming: bool) -> None:
-    if isinstance(entries.get("meta"), dict):
-        entries["meta"].pop("config", None)  # mmengine would run it as Python.
-    before = _private.resumes(runner)
-    _private.set_resumes(runner, resuming)
-    try:
-        for hook in load_listeners(runner):
-            hook.after_load_checkpoint(runner, checkpoint=entries)
-    finally:
-        _private.set_resumes(runner, before)
 
 
 class RunnerState:
@@ -54,37 +30,48 @@ class RunnerState:
     ``"param_schedulers.0"``. That is what lets the core match and check them one by one.
     """
 
-    def __init__(self, runner: Runner, hub: _hub.HubState, unsaved: set[str]) -> None:
-        self._runner, self._unsaved = runner, unsaved
-        nested = dict(_nested(runner))
-        self._places = {_name(place): place for place in nested}
-        self.objects: dict[str, Any] = {"model": model_of(runner), "message_hub": hub}
-        self.objects.update({_name(place): value for place, value in nested.items()})
-        if (ema := ema_of(runner)) is not None:
-            # Under the model's own keys, so that remap plugins treat the two alike.
-            self.objects.update(ema=ema.module, ema_steps=_Steps(ema))
+    def __init__(self, runner: Runner, options: Options, unsaved: set[str]) -> None:
+        self._runner, self._options, self._unsaved = runner, options, unsaved
+        self._is_ours = False
+        self.hub = _hub.HubState(runner.message_hub, options.sources.storage_options)
+        schedulers = dict(_schedulers(runner.param_schedulers))
+        self._places = {_name(place): place for place in schedulers}
+        self.objects: dict[str, Any] = {
+            "model": _listeners.unwrapped(runner.model),
+            "message_hub": self.hub,
+            **_optimizers(runner.optim_wrapper),
+            **{_name(place): scheduler for place, scheduler in schedulers.items()},
+        }
+        if _listeners.averages(runner):
+            self.objects["ema"] = _HeldByHook()
 
     def names_under(self, entry: str) -> list[str]:
-        return [name for name, place in self._places.items() if place[0] == entry]
+        return [name for name in self.objects if name.partition(".")[0] == entry]
 
-    def schedulers(self) -> dict[str, Any]:
-        return {name: self.objects[name] for name in self.names_under("param_schedulers")}
+    def skipped(self) -> list[str]:
+        """``skip`` by the state's names. Schedulers build on each other, so they go together."""
+        names = []
+        for item in self._options.skip:
+            entry = "param_schedulers" if item.startswith("param_schedulers") else item
+            optional = entry in ("param_schedulers", "ema")
+            names += self.names_under(entry) or ([] if optional else [item])
+        return names
 
-    def names_for(self, skip: str) -> list[str]:
-        """What goes with an item of ``skip``. Schedulers build on each other's values."""
-        if skip.partition(".")[0] == "param_schedulers":
-            return self.names_under("param_schedulers")
-        return ["ema", "ema_steps"] if skip == "ema" else self.names_under(skip) or [skip]
+    def follows_scores(self) -> bool:
+        """Whether a scheduler is stepped with the scores of each validation."""
+        return any(getattr(self.objects[name], "need_val_args", False) for name in self._places)
 
     def outgoing(self, entries: dict[str, Any]) -> None:
-        states = {place: entries.pop(n) for n, place in self._places.items() if n in entries}
-        for place, state in states.items():
-            if place[0] not in self._unsaved:
-                _put(entries, place, state)
-        for name in ("ema", "ema_steps"):
-            entries.pop(name, None)  # EMAHook adds them in its own way.
+        _stock.nest_optimizers(entries)
+        for name, place in self._places.items():
+            if name in entries:
+                _put(entries, place, entries.pop(name))
+        for name in (*self._unsaved, "ema"):
+            entries.pop(name, None)
         if is_main_process():
             self._runner.call_hook("before_save_checkpoint", checkpoint=entries)
+            options = self._options.sources.storage_options
+            entries["meta"] = scrub_data(entries["meta"], options)  # A hook may add the config.
 
     def incoming(self, entries: dict[str, Any]) -> None:
         if not has_progress(entries):
@@ -92,53 +79,63 @@ class RunnerState:
                 "The file to resume has no state_dict, or no epoch and iter in its meta, so it is "
                 "not from an mmengine run. To start from its weights, give it as init_from."
             )
-        show_to_hooks(self._runner, entries, resuming=True)
+        self._is_ours = KEY in entries
+        self._show_to_hooks(entries)
         if isinstance(entries.get("message_hub"), Mapping):
             entries["message_hub"] = _hub.from_stock(entries["message_hub"])
-        self._unswap_ema(entries)
-        stored = {entry: entries.pop(entry, None) for entry in ("optimizer", "param_schedulers")}
-        if (optimizer := stored["optimizer"]) and "param_groups" not in optimizer:
-            entries.update({f"optimizer.{key}": state for key, state in optimizer.items()})
-        elif optimizer:
-            entries["optimizer"] = optimizer
-        entries.update({_name(p): state for p, state in _schedulers(stored["param_schedulers"])})
+        entries[POSITION] = position = _progress.position(self._runner, entries)
+        entries["meta"]["iter"] = position.iterations
+        _stock.unnest_optimizers(entries)
+        stored = _schedulers(entries.pop("param_schedulers", None))
+        entries.update({_name(place): state for place, state in stored})
 
-    def _unswap_ema(self, entries: dict[str, Any]) -> None:
-        """EMAHook stores the average as ``state_dict``, and the trained weights as its own."""
-        weights, swapped = entries["state_dict"], entries.pop("ema_state_dict", None)
+    def _show_to_hooks(self, entries: dict[str, Any]) -> None:
+        """An EMA run's ``state_dict`` is the average, until its hook swaps the two sets back."""
+        runner, options, stored = self._runner, self._options, dict(entries["state_dict"])
+        averaged = entries.get("ema_state_dict")
+
+        def load_average(module: nn.Module, weights: Mapping[str, Any]) -> None:
+            if "ema" not in options.skip:
+                _weights.fill(
+                    module,
+                    weights,
+                    purpose="resume",
+                    plugins=options.sources.plugins,
+                    strict=options.strict,
+                    name="the checkpoint (for the EMA copy)",
+                )
+
+        _private.set_resumes(runner, True)
+        unchanged = _listeners.averages_restored(runner, always=True)
+        with unchanged if "ema" in options.skip else nullcontext():
+            _listeners.show(runner, entries, load_average)
+        weights = entries["state_dict"]
         if "ema" in self.objects:
-            entries["ema"] = copy.copy(weights)
-        if swapped:
-            entries["ema_steps"] = _without_module(swapped)
-            weights.update({k[7:]: v for k, v in swapped.items() if k.startswith("module.")})
+            if not averaged:
+                warn("The checkpoint has no EMA weights, so their average starts from the model's.")
+        elif averaged and all(weights.get(key) is value for key, value in stored.items()):
+            weights.update({k[7:]: v for k, v in averaged.items() if k.startswith("module.")})
+        # If the run goes on without its average, the core sees that here and keeps the file.
+        is_resumed = "ema" in self.objects and "ema" not in options.skip
+        entries["ema"] = {} if is_resumed else averaged
 
     @hookimpl
     def on_resume(self, payload: Mapping[str, Any], plan: ResumePlan) -> None:
-        if "ema" in plan.names and "ema_steps" not in payload:
-            plan.skip("ema_steps", "not in the file")
-            warn("The checkpoint has no EMA weights, so their average starts from the model's.")
         for entry in ("optimizer", "param_schedulers"):
             live = set(self.names_under(entry)) - plan.skipped.keys()
             stored = {name for name in payload if str(name).partition(".")[0] == entry}
-            if live and not stored:
-                for name in live:
-                    plan.skip(name, "not in the file")
-                if entry not in self._unsaved:
-                    warn(f"The checkpoint has no {entry!r}, so this resume is not exact.")
-            elif live and live != stored - plan.skipped.keys():
+            if not live or live == stored - plan.skipped.keys():
+                continue
+            if entry == "optimizer" and stored:
                 raise MismatchError(
                     f"The checkpoint has {sorted(stored)}, but the config makes {sorted(live)}. "
-                    f"Nothing was changed. To go on with the config's, pass skip=[{entry!r}]."
+                    "Nothing was changed. To go on with the config's, pass skip=['optimizer']."
                 )
-        if plan.skipped.keys() >= set(self.names_under("optimizer")):
-            # A schedule's effect so far is in the optimizer, so it has to be brought about again.
-            for name, scheduler in self.schedulers().items():
-                if not follows_scores(scheduler):
-                    plan.skip(name, "it is stepped up instead, for the fresh optimizer")
-
-
-def follows_scores(scheduler: Any) -> bool:
-    return bool(getattr(scheduler, "need_val_args", False))
+            if entry == "optimizer" and entry not in self._unsaved:
+                warn("The checkpoint has no 'optimizer', so this resume is not exact.")
+            # A stock file does not say which scheduler each state is from, so none can be trusted.
+            for name in sorted(live - stored if self._is_ours else live):
+                plan.skip(name, "the file has others" if stored else "not in the file")
 
 
 def has_progress(entries: Any) -> bool:
@@ -148,30 +145,20 @@ def has_progress(entries: Any) -> bool:
     return counted and isinstance(entries.get("state_dict"), Mapping)
 
 
-class _Steps:
-    """What an averaged model holds beside its copy of the weights."""
-
-    def __init__(self, ema: nn.Module) -> None:
-        self._ema = ema
+class _HeldByHook:
+    """Stands in the state for an average, which its EMA hook saves and loads in its own events."""
 
     def state_dict(self) -> dict[str, Any]:
-        return _without_module(self._ema.state_dict())
+        return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for key, live in self.state_dict().items():
-            live.copy_(state[key])
+        """The hook has loaded it by now."""
 
 
-def _without_module(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in state.items() if not key.startswith("module.")}
-
-
-def _nested(runner: Runner) -> Iterator[tuple[Place, Any]]:
-    if isinstance(runner.optim_wrapper, OptimWrapperDict):
-        yield from ((("optimizer", key), value) for key, value in runner.optim_wrapper.items())
-    else:
-        yield ("optimizer",), runner.optim_wrapper
-    yield from _schedulers(runner.param_schedulers)
+def _optimizers(wrapper: Any) -> dict[str, Any]:
+    if isinstance(wrapper, OptimWrapperDict):
+        return _stock.named_optimizers(wrapper.items())
+    return {"optimizer": wrapper}
 
 
 def _schedulers(value: Any, place: Place = ("param_schedulers",)) -> Iterator[tuple[Place, Any]]:

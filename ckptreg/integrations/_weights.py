@@ -1,0 +1,123 @@
+"""How closely weights must fit a model under the Hooks.
+
+OpenMMLab's users fine-tune with another class count and evaluate released files that hold more
+than the model does. Both are allowed here, but a load that points to the wrong file is not.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from ckptreg._errors import MismatchError, listing
+from ckptreg._policy.report import LoadReport
+from ckptreg._policy.weights import Purpose
+from ckptreg._session.loading import load_module
+from ckptreg._state import divergence
+from ckptreg._state.wrappers import Unwrapped
+from ckptreg._storage.sources import Source, StorageOptions
+
+# A file does not say which of its tensors were learned, so the last part of a key has to tell.
+_LEARNED = re.compile(
+    r"(?!ema_)(\w+_)?(weight|bias|bias_table|gamma|beta|token|embed|embedding|layer_scale)"
+    r"(_?\d+|_[gv]|_orig|_[ih]h\w*)?|running_(mean|var)"
+)
+_NOT_LEARNED = ("class_weight", "loss_weight", "masked_bias", "pos_weight")
+
+
+def fill(
+    module: nn.Module,
+    source: Source | Mapping[str, Any],
+    *,
+    purpose: Purpose,
+    plugins: Iterable[Any],
+    strict: bool,
+    key: str | None = None,
+    name: str | None = None,
+    averages: Container[str] = (),
+    storage_options: StorageOptions = None,
+) -> LoadReport:
+    """Load weights into a module, all or nothing.
+
+    ``name`` is what messages call a source that is a mapping. ``averages`` are the keys of an EMA
+    copy that lives among the module's buffers, which do not count towards its size.
+    """
+
+    def accept(report: LoadReport) -> None:
+        if strict and purpose == "init":
+            _check_warm_start(report, averages)
+        elif strict and purpose == "eval":
+            _check_evaluation(report, Unwrapped(module))
+
+    report = load_module(
+        module,
+        source,
+        plugins=plugins,
+        purpose=purpose,
+        key=key,
+        name=name,
+        strict=strict and purpose == "resume",
+        min_coverage=None if strict else 0,
+        storage_options=storage_options,
+        accept=accept,
+    )
+    divergence.remember_loaded([module])
+    return report
+
+
+def _check_warm_start(report: LoadReport, averages: Container[str]) -> None:
+    entries = [entry for entry in report.entries if entry.key not in averages]
+    left_out = [entry for entry in entries if entry.action == "mismatched"]
+    size, total = (sum(entry.elements for entry in some) for some in (left_out, entries))
+    if 2 * size > total:
+        raise MismatchError(
+            f"{report.source} is probably the wrong file: {size / total:.0%} of the model's "
+            f"elements have another shape there, in {listing(e.key for e in left_out)}. If it is "
+            "the right one, add 'drop_mismatched' to the Hook's plugins, and the rest is loaded."
+        )
+
+
+def _check_evaluation(report: LoadReport, model: Unwrapped) -> None:
+    problems = [
+        f"{entry.key!r} is {entry.reason}"
+        for entry in report.entries
+        if entry.action == "mismatched"
+    ][:6]
+    tensors = model.tensors()
+    missing = [
+        entry.key
+        for entry in report.entries
+        if entry.action == "missing"
+        if entry.kind != "buffer" or not _is_index(tensors.get(entry.key))
+    ]
+    if missing:
+        problems.append(f"the file lacks {listing(missing)}")
+    if spare := [key for key in report.unexpected if _is_spare_layer(key, model)]:
+        problems.append(f"the model lacks {listing(spare)}, so it has another architecture")
+    if problems:
+        raise MismatchError(
+            "\n  ".join([f"{report.source} does not fit the model that is evaluated:", *problems])
+            + "\nUse the config that the file was trained with. If the model was changed on "
+            "purpose, give the Hook a plugin with when=['eval'] that accounts for these keys, or "
+            "strict=False."
+        )
+
+
+def _is_index(buffer: Any) -> bool:
+    """Whether a buffer holds counts, indices or a mask. A model makes those for itself."""
+    return buffer is not None and not (buffer.is_floating_point() or buffer.is_complex())
+
+
+def _is_spare_layer(key: str, model: Unwrapped) -> bool:
+    """Whether a key that the model lacks is a learned tensor within a part that the model has."""
+    owner, _, leaf = key.rpartition(".")
+    if not _LEARNED.fullmatch(leaf) or leaf in _NOT_LEARNED:
+        return False
+    if owner in model.parts:  # The model may compute it, as a buffer that it does not save.
+        return leaf not in dict(model.parts[owner].named_buffers(recurse=False))
+    # "layer4" beside "layer3" is one more layer, and not another part.
+    parts = {path.partition(".")[0].rstrip("0123456789") for path in model.parts if path}
+    return key.partition(".")[0].rstrip("0123456789") in parts
