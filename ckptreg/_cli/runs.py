@@ -138,7 +138,7 @@ def reasons(names: Iterable[str]) -> Text:
 @options.plugins
 @click.option("--set-aside", is_flag=True, help="Also clear what was set aside.")
 @click.option("--yes", "delete", is_flag=True, help="Delete, and do not just show.")
-@click.option("--adopt", is_flag=True, help="Include files that this run did not write.")
+@click.option("--adopt", is_flag=True, help="Include held files, and those of other programs.")
 @options.take_over
 @options.as_json
 @options.storage
@@ -164,7 +164,7 @@ def _pruning(result: Pruning) -> View:
         )
     if result.adoptable:
         more = counted(len(result.adoptable), "file")
-        yield text(f"With --adopt, {more} that this run did not write would go too.")
+        yield text(f"With --adopt, {more} would go too: held, or not written by this run.")
 
 
 @click.command()
@@ -184,6 +184,6 @@ def pin(step: int, **arguments: Any) -> None:
 @options.take_over
 @options.storage
 def unpin(step: int, **arguments: Any) -> None:
-    """Leave a pinned step to the plugins again."""
+    """Leave a pinned or held step to the plugins again."""
     tools.unpin(step=step, **arguments)
-    draw([text(f"Step {step} is not pinned. The next save or prune may delete it.")])
+    draw([text(f"Step {step} is not pinned or held. The next save or prune may delete it.")])

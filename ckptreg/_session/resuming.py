@@ -193,7 +193,7 @@ class Resumer:
         report, header = restoration.report(), file.header
         directory.resumed_at(step, inherited=None if listed else bests, pin=pin)
         save_id = header.id if header else None
-        directory.lineage.start_from((step, save_id), self._left_out(file, report))
+        directory.lineage.start_from((step, save_id), left_out(file, self.state, report))
         if not (header and header.mark):
             divergence.remember_loaded(self.state.modules.values())
         if listed:
@@ -202,15 +202,6 @@ class Resumer:
         return Resumed(
             plan.next_step, path, step, plan.metrics, extra, report, tuple(restoration.edits)
         )
-
-    def _left_out(self, file: Opened, report: LoadReport) -> list[str]:
-        """The state in a file that the run goes on without, so that later files will lack it."""
-        entries = {name: file.entries.get(name) for name in file.described.get("names", ())}
-        entries.update(file.header.plugins if file.header else {})
-        empty = (name for name, held in entries.items() if isinstance(held, Mapping) and not held)
-        stored = sorted({name for name, held in entries.items() if held is not None} - set(empty))
-        live = {*self.state.objects, *self.state.plugins} - report.skipped.keys()
-        return [name for name in stored if name not in live] + report.unexpected
 
     def _plan(
         self, file: Opened, step: int | None, bests: dict[str, float], *, listed: bool
@@ -226,6 +217,16 @@ class Resumer:
 
     def _apply(self, transaction: Transaction) -> None:
         transaction.apply(partial(self.ranks.together, "resume.attempt"))
+
+
+def left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:
+    """The state in a file that the run goes on without, so that later files will lack it."""
+    entries = {name: file.entries.get(name) for name in file.described.get("names", ())}
+    entries.update(file.header.plugins if file.header else {})
+    empty = (name for name, held in entries.items() if isinstance(held, Mapping) and not held)
+    stored = sorted({name for name, held in entries.items() if held is not None} - set(empty))
+    live = {*state.objects, *state.plugins} - report.skipped.keys()
+    return [name for name in stored if name not in live] + report.unexpected
 
 
 def warm_sources(

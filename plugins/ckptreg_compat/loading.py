@@ -7,42 +7,76 @@ from __future__ import annotations
 
 import logging
 import os
-import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
-import ckptreg
-from ckptreg import Checkpointer, History, LoadReport, MismatchError, ResumePlan, Weights, hookimpl
+from ckptreg import Checkpointer, ConfigError, History, LoadReport, MismatchError, Purpose
+from ckptreg._errors import listing
+from ckptreg._formats.tensors import TensorReader
+from ckptreg._run.header import header_of
+from ckptreg._secrets import scrub
+from ckptreg._session.loading import load_module
+from ckptreg._session.standalone import resume_file
+from ckptreg._storage.sources import open_source
 from ckptreg_compat.bests import best_scores
 from ckptreg_compat.configs import option
+from ckptreg_compat.messages import speaking_to
 from ckptreg_compat.ranks import world_size
-from ckptreg_compat.saving import FilePath
+from ckptreg_compat.searching import FilePath, log_search
+
+_SMALL_ENTRIES = ("epoch", "config", "metrics", "max_accuracy", "max_miou", "scaler", "amp")
+_CHECK_CONFIG = "Check that the config builds the model that this file was trained with."
 
 
-def find_newest(output_dir: FilePath, policy: Any) -> str | None:
-    """Print a directory's checkpoints, and give the newest sound one under the caller's path."""
-    names = os.listdir(output_dir) if os.path.isdir(output_dir) else []
-    print(f"Checkpoints in {output_dir}: {sorted(filter(policy.layout.match, names))}")
-    newest = ckptreg.find_latest(output_dir, plugins=[policy])
-    return None if newest is None else os.path.join(output_dir, os.path.basename(newest))
+@contextmanager
+def opened(
+    source: FilePath,
+    model: nn.Module,
+    policy: Any,
+    logger: logging.Logger,
+    *,
+    weights_option: str | None,
+) -> Iterator[Loader]:
+    """A file to load, while the core's messages go to the script's log.
+
+    ``weights_option`` is how the script takes weights to start from, or None in an evaluation.
+    """
+    way_out = _CHECK_CONFIG
+    if weights_option:
+        way_out += (
+            " To start a new run from its weights, give the result of `ckptreg convert "
+            f"{shlex.quote(scrub(source))} weights.pth --weights-only` as {weights_option}, with a "
+            "new output directory. Add -p 'drop:patterns=[\"NAME\"]' to leave out tensors."
+        )
+    with speaking_to(logger, way_out):
+        if not source:
+            raise ConfigError("No checkpoint is named, so the weights are random. Give --resume.")
+        log_search(os.path.dirname(source), logger)
+        yield Loader(source, model, policy, logger)
 
 
 class Loader:
-    """One file, one model. ``entries`` is what the file holds beside weights and optimizer."""
+    """One file, one model. ``entries`` has the file's epoch, config, scores and loss scales."""
 
     def __init__(
         self, source: FilePath, model: nn.Module, policy: Any, logger: logging.Logger
     ) -> None:
         self._source, self._model, self._policy, self._logger = source, model, policy, logger
-        data = ckptreg.read(source)
-        data = data if isinstance(data, Mapping) else {}
+        with open_source(source) as contents:
+            header, self._name = header_of(contents), contents.name
+            data = contents.data if isinstance(contents.data, Mapping) else {}
+            small = {name: data[name] for name in _SMALL_ENTRIES if name in data}
+            self.entries: dict[str, Any] = TensorReader(contents.name).load(small)
         key = policy.layout.keys.get("model", "model")
         self._key = key if isinstance(data.get(key), Mapping) else None
         self._held = {name for name, value in data.items() if value is not None}
-        self.entries = {n: v for n, v in data.items() if n not in (key, "optimizer")}
+        self._group_sizes = _sizes(option(data, "optimizer.param_groups"))
+        if header and header.mark:
+            logger.warning(f"{self._name} is marked: {header.mark}. It is loaded as you ask.")
 
     @property
     def next_epoch(self) -> int:
@@ -64,18 +98,35 @@ class Loader:
         """False if the stored config says that apex was off, so that its state means nothing."""
         return bool(option(self.entries.get("config"), level) != "O0")
 
-    def load_weights(self, purpose: ckptreg.Purpose, *, strict: bool = False) -> None:
-        """Fill the model. Only with ``strict`` are missing and unexpected keys refused."""
-        fit = self._rehearse(purpose, strict=strict)
-        plugins = [self._policy, _NonStrict(fit)]
-        ckptreg.load_weights(
-            self._model, self._source, plugins=plugins, purpose=purpose, key=self._key
-        )
-        log_report(fit, self._logger)
+    def has_groups_of(self, optimizer: Any) -> bool:
+        """Whether the stored optimizer has as many parameters in each group. torch asks no more."""
+        return self._group_sizes == _sizes(getattr(optimizer, "param_groups", None))
 
-    def resume(self, state: Mapping[str, Any], *, strict: bool = False, rng: bool = True) -> None:
+    def evaluate(self) -> None:
+        """Fill the model for an evaluation, which must not run on any random weights."""
+        log_report(self._load([self._policy], "eval", accept=require_filled), self._logger)
+
+    def warm_start(
+        self, plugins: Iterable[Any], accept: Callable[[LoadReport], None] | None = None
+    ) -> LoadReport:
+        """Fill the model for a new run. ``accept`` gets the report, and may raise to refuse it."""
+        report = self._load(plugins, "init", accept=accept, strict=True)
+        log_report(report, self._logger)
+        return report
+
+    def fit(self) -> LoadReport:
+        """How a resume would fill the model. Nothing is changed, and other shapes are refused."""
+        return self._load([self._policy], "resume", accept=_require_same_shapes, dry_run=True)
+
+    def resume(self, state: Mapping[str, Any], fit: LoadReport, *, rng: bool = True) -> None:
         """Restore the model and the rest of the state, all or nothing."""
-        fit = self._rehearse("resume", strict=strict)
+        if "optimizer" not in self._held:
+            raise MismatchError(f"{self._name} has no 'optimizer', so it cannot be resumed.")
+        # The projects let missing and unexpected keys pass. The core does so only if it is not
+        # strict, and would then also start an unfit optimizer afresh.
+        strict = not (fit.missing or fit.unexpected)
+        if not strict and not self.has_groups_of(state["optimizer"]):
+            raise MismatchError(f"The optimizer trains other parameters than that in {fit}")
         state = {"model": self._model, **state}
         scalers = [name for name in ("scaler", "amp") if state.get(name) is not None]
         skip = [name for name in scalers if not self.entries.get(name)]
@@ -83,13 +134,7 @@ class Loader:
             self._logger.warning(f"The file has no {name} state, so the loss scale starts afresh.")
         # The file has rank 0's generators only. In every rank, they would make all draw alike.
         skip += [] if rng and world_size() == 1 else ["rng"]
-        plugins = [self._policy, _NonStrict(fit)]
-        # In the run's own directory a resume would tidy up, and the ranks would race to do so.
-        with (
-            tempfile.TemporaryDirectory() as nowhere,
-            Checkpointer(nowhere, state, plugins=plugins, distributed=False) as checkpointer,
-        ):
-            checkpointer.resume(self._source, skip=skip)
+        resume_file(self._source, state, plugins=[self._policy], skip=skip, strict=strict)
         log_report(fit, self._logger)
         self._logger.info(f"Resumed: training goes on at epoch {self.next_epoch}")
 
@@ -105,19 +150,25 @@ class Loader:
         up_to = None if match and match.role == "latest" else self.next_epoch - 1
         return best_scores(self._policy.tracks, self.entries, history, up_to)
 
-    def _rehearse(self, purpose: ckptreg.Purpose, *, strict: bool) -> LoadReport:
-        fit = ckptreg.load_weights(
+    def _load(
+        self,
+        plugins: Iterable[Any],
+        purpose: Purpose,
+        *,
+        accept: Callable[[LoadReport], None] | None,
+        strict: bool = False,
+        dry_run: bool = False,
+    ) -> LoadReport:
+        return load_module(
             self._model,
             self._source,
-            plugins=[self._policy],
+            plugins=plugins,
             purpose=purpose,
             key=self._key,
-            strict=False,
-            dry_run=True,
+            strict=strict,
+            dry_run=dry_run,
+            accept=accept or (lambda report: None),
         )
-        if strict and (fit.missing or fit.unexpected):
-            raise MismatchError(f"strict=True, but the model's keys are not those of {fit}")
-        return fit
 
 
 def log_report(report: LoadReport, logger: logging.Logger) -> None:
@@ -125,25 +176,28 @@ def log_report(report: LoadReport, logger: logging.Logger) -> None:
     (logger.info if whole else logger.warning)(f"Loaded {report}")
 
 
-@dataclass(frozen=True)
-class _NonStrict:
-    """Let a load go ahead where the projects' did.
+def require_filled(report: LoadReport) -> None:
+    """Refuse a load after which an evaluation would score random weights."""
+    _require_same_shapes(report)
+    if unfilled := report.missing_parameters:
+        raise MismatchError(
+            f"The evaluation would run on random values of {listing(unfilled)}, since they are not "
+            f"in {report}"
+        )
 
-    The core's ``strict=False`` would also pass over a shape that differs, and over an optimizer
-    that does not fit. A resume must refuse both.
-    """
 
-    fit: LoadReport
+def _require_same_shapes(report: LoadReport) -> None:
+    if report.mismatched:
+        raise MismatchError(f"{listing(report.mismatched)} in the model do not fit {report}")
 
-    @hookimpl(trylast=True)
-    def remap_keys(self, weights: Weights) -> None:
-        for entry in self.fit.entries:
-            if entry.action == "missing":
-                weights.keep_target(entry.key, "not in the file")
-            elif entry.action == "unexpected" and entry.key in weights:
-                weights.drop(entry.key, "not in the model")
 
-    @hookimpl
-    def on_resume(self, plan: ResumePlan) -> None:
-        if plan.step is None:  # Any answer from a plugin will do: the script gets `next_epoch`.
-            plan.next_step += 1
+def require_same_keys(report: LoadReport) -> None:
+    """What SoftGroup's ``strict=True`` asks for."""
+    if report.missing or report.unexpected:
+        raise MismatchError(f"strict=True, but the model's keys are not those of {report}")
+
+
+def _sizes(groups: Any) -> list[int] | None:
+    if not isinstance(groups, list):
+        return None
+    return [len(option(group, "params") or ()) for group in groups]

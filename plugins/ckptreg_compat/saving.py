@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ckptreg import Checkpointer, History, Layout, Track, hookimpl
+from ckptreg import Checkpoint, Checkpointer, History, Layout, Track, hookimpl
+from ckptreg_compat.messages import speaking_to
+from ckptreg_compat.searching import FilePath, log_search
 
-FilePath = str | os.PathLike[str]
 
-
+@contextmanager
 def writer(
     directory: FilePath,
     state: Mapping[str, Any],
     plugins: Iterable[Any],
+    logger: logging.Logger,
     layout: Layout | None = None,
-) -> Checkpointer:
+) -> Iterator[Checkpointer]:
+    """The run's writer for one call, while the core's messages go to the script's log."""
+    log_search(directory, logger)
     # The other ranks are not in this call, so it must not wait for them. The directory is free
     # between calls, so a `ckptreg prune` may be at work in it, and must not end the run.
-    return Checkpointer(
-        directory, state, plugins=plugins, layout=layout, distributed=False, lock_timeout=600
-    )
+    with (
+        speaking_to(logger),
+        Checkpointer(
+            directory, state, plugins=plugins, layout=layout, distributed=False, lock_timeout=600
+        ) as run,
+    ):
+        yield run
+
+
+def report_save(saved: Checkpoint | None, logger: logging.Logger) -> bool:
+    """Log a sound save, and give whether it was one. Of a marked one, the core has warned."""
+    if saved is None or saved.mark:
+        return False
+    logger.info(f"Saved {saved.path}")
+    return True
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,16 @@ from torch import nn
 
 import ckptreg
 from ckptreg import Checkpointer, ConfigError, CorruptCheckpointError
+from ckptreg._errors import warn
+from ckptreg._state import divergence
+from ckptreg._state.wrappers import Unwrapped
 from ckptreg_compat.configs import apex_amp, assign, option
 from ckptreg_compat.gradients import get_grad_norm
-from ckptreg_compat.loading import Loader, find_newest, log_report
+from ckptreg_compat.loading import opened
+from ckptreg_compat.messages import speaking_to
 from ckptreg_compat.ranks import is_first_rank, reduce_tensor
-from ckptreg_compat.saving import FilePath, ScriptEntries, report_best, writer
+from ckptreg_compat.saving import ScriptEntries, report_best, report_save, writer
+from ckptreg_compat.searching import FilePath, backlog_of, find_newest
 from ckptreg_ovsegmentor._policy import OVSegmentor
 
 __all__ = [
@@ -31,6 +36,7 @@ __all__ = [
 ]
 
 _AMP_LEVEL = "train.amp_opt_level"
+_STAGE_1 = "checkpoint.stage1_checkpoint"
 _SCORES = ("max_miou", "max_accuracy")
 _RESERVED = ("model", "optimizer", "lr_scheduler", "amp", "metrics", "epoch", "config", "ckptreg")
 
@@ -59,20 +65,18 @@ def save_checkpoint(
     if label.startswith("best") and label != "best_miou":
         # The run has one best name. This is a file beside it, which nothing ranks or deletes.
         path = os.path.join(config.output, f"{label}.pth")
-        stored = {name: value.state_dict() for name, value in state.items() if value is not None}
-        ckptreg.write({**stored, **entries, "epoch": epoch}, path)
-        logger.info(f"Saved {path}")
+        with speaking_to(logger):
+            _save_beside(path, state, {**entries, "epoch": epoch}, logger)
         return
     if label and label != "best_miou":
         layout = replace(layout, numbered=f"ckpt_epoch_{{step}}_{label}.pth")
     policy = _policy(metrics)
-    with writer(config.output, state, [policy, ScriptEntries(entries)], layout) as run:
+    with writer(config.output, state, [policy, ScriptEntries(entries)], logger, layout) as run:
         if label == "best_miou":
             _save_best(run, epoch, model, metrics, logger)
             report_best(policy.tracks[0], run.history, epoch, logger)
         else:
-            run.save(epoch)
-            logger.info(f"Saved {run.history[-1].path}")
+            report_save(run.save(epoch), logger)
 
 
 def load_checkpoint(
@@ -82,26 +86,35 @@ def load_checkpoint(
 
     With ``evaluate.eval_only``, or from a file with no training state, only weights load and the
     scores are empty. An absent score reads as 0.0.
+
+    Raises:
+        MismatchError: The file does not fit or, with ``eval_only``, leaves a parameter unfilled.
     """
-    file = Loader(config.checkpoint.resume, model, _policy(_SCORES), _logger(config))
-    if config.evaluate.eval_only or not file.can_resume(optimizer, lr_scheduler):
-        file.load_weights("eval")
-        return defaultdict(float)
-    metrics: defaultdict[str, Any] = defaultdict(float, file.entries.get("metrics") or {})
-    bests = file.best_scores().items()
-    metrics.update({name: best for name, best in bests if best > metrics.get(name, 0.0)})
-    state = _training_state(config, optimizer, lr_scheduler)
-    if not file.saved_with_apex(_AMP_LEVEL):
-        del state["amp"]
-    file.resume(state)
+    source, evaluating = config.checkpoint.resume, config.evaluate.eval_only
+    policy, weights_option = _policy(_SCORES), None if evaluating else "--resume"
+    with opened(source, model, policy, _logger(config), weights_option=weights_option) as file:
+        if evaluating:
+            file.evaluate()
+            return defaultdict(float)
+        if not file.can_resume(optimizer, lr_scheduler):
+            file.warm_start([])  # The policy's changes are for a file of stage 1.
+            return defaultdict(float)
+        metrics: defaultdict[str, Any] = defaultdict(float, file.entries.get("metrics") or {})
+        bests = file.best_scores().items()
+        metrics.update({name: best for name, best in bests if best > metrics.get(name, 0.0)})
+        state = _training_state(config, optimizer, lr_scheduler)
+        if not file.saved_with_apex(_AMP_LEVEL):
+            del state["amp"]
+        file.resume(state, file.fit())
     assign(config.train, "start_epoch", file.next_epoch)
     return metrics
 
 
 def load_checkpoint_stage1(config: Any, model: nn.Module) -> None:
     """Warm-start from ``config.checkpoint.stage1_checkpoint``, momentum encoder included."""
-    source = config.checkpoint.stage1_checkpoint
-    log_report(ckptreg.load_weights(model, source, plugins=[OVSegmentor()]), _logger(config))
+    policy, source = OVSegmentor(), config.checkpoint.stage1_checkpoint
+    with opened(source, model, policy, _logger(config), weights_option=_STAGE_1) as file:
+        file.warm_start([policy])
 
 
 def auto_resume_helper(output_dir: FilePath) -> str | None:
@@ -113,7 +126,7 @@ def auto_resume_helper(output_dir: FilePath) -> str | None:
     try:
         epoch = ckptreg.read(latest).get("epoch")
     except CorruptCheckpointError as error:
-        logging.getLogger(__name__).warning(f"{error} Using {newest} instead.")
+        backlog_of(output_dir).warning(f"{error} Using {newest} instead.")
         return newest
     match = OVSegmentor.layout.match(os.path.basename(str(newest)))
     behind = epoch is None or (match and match.step is not None and match.step > epoch)
@@ -127,6 +140,21 @@ def _policy(metrics: Collection[str]) -> OVSegmentor:
     running = [replace(accuracy, metric="max_accuracy")] if "max_accuracy" in metrics else []
     policy.tracks = [miou, *running]
     return policy
+
+
+def _save_beside(
+    path: str, state: Mapping[str, Any], entries: Mapping[str, Any], logger: logging.Logger
+) -> None:
+    """Write a best file that is no part of the run, unless that would put NaN in its place."""
+    model = state["model"]
+    divergence.remember_start(model)
+    weights = {"model": Unwrapped(model).state_dict()}
+    if reason := divergence.diverged(divergence.watched({"model": model}, weights)):
+        warn(f"{path} is not written, since the model has {reason}.")
+        return
+    stored = {name: value.state_dict() for name, value in state.items() if value is not None}
+    ckptreg.write({**stored, **entries}, path)
+    logger.info(f"Saved {path}")
 
 
 def _save_best(

@@ -9,10 +9,12 @@ from typing import Any
 from torch import nn
 
 from ckptreg import Checkpoint, hookimpl
-from ckptreg_compat.loading import Loader
+from ckptreg_compat.loading import opened, require_same_keys
 from ckptreg_compat.meter import AverageMeter
 from ckptreg_compat.ranks import is_first_rank
-from ckptreg_compat.saving import FilePath, writer
+from ckptreg_compat.saving import writer
+from ckptreg_compat.searching import FilePath
+from ckptreg_softgroup._guard import guard
 from ckptreg_softgroup._policy import SoftGroup, is_multiple, is_power2
 from ckptreg_softgroup._training import (
     cosine_lr_after_step,
@@ -33,6 +35,8 @@ __all__ = [
     "weights_to_cpu",
 ]
 
+_LOGGER = "softgroup"  # The name that the project's `get_root_logger` uses.
+
 
 def checkpoint_save(
     epoch: int, model: nn.Module, optimizer: Any, work_dir: FilePath, save_freq: int = 16
@@ -43,7 +47,8 @@ def checkpoint_save(
     """
     plugins = [SoftGroup(save_freq), AllButPrevious(epoch)]  # A bad option stops every rank.
     if is_first_rank():
-        with writer(work_dir, {"model": model, "optimizer": optimizer}, plugins) as run:
+        state = {"model": model, "optimizer": optimizer}
+        with writer(work_dir, state, plugins, logging.getLogger(_LOGGER)) as run:
             run.save(epoch)
 
 
@@ -57,13 +62,18 @@ def load_checkpoint(
     """Load a file, and give the epoch after its own, or 1 if it has none.
 
     With an optimizer this is a resume, in which every shape must fit. Without one, tensors of
-    another shape are skipped. ``strict`` refuses missing and unexpected keys.
+    another shape are skipped; if that leaves a parameter unfilled, the model refuses to be
+    evaluated before it has been trained. ``strict`` refuses missing and unexpected keys.
     """
-    file = Loader(checkpoint, model, SoftGroup(), logger)
-    if optimizer is None:
-        file.load_weights("init", strict=strict)
-    else:
-        file.resume({"optimizer": optimizer}, strict=strict)
+    policy, option = SoftGroup(), "the config's pretrain"
+    with opened(checkpoint, model, policy, logger, weights_option=option) as file:
+        if optimizer is None:
+            guard(model, file.warm_start([policy], require_same_keys if strict else None))
+        else:
+            fit = file.fit()
+            if strict:
+                require_same_keys(fit)
+            file.resume({"optimizer": optimizer}, fit)
     return file.next_epoch
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import nn
 
-import ckptreg
-from ckptreg_compat.configs import apex_amp, assign
+from ckptreg import MismatchError
+from ckptreg_compat.configs import apex_amp, assign, option
 from ckptreg_compat.gradients import ampscaler_get_grad_norm, get_grad_norm
-from ckptreg_compat.loading import Loader, find_newest, log_report
+from ckptreg_compat.loading import opened, require_filled
 from ckptreg_compat.ranks import is_first_rank, reduce_tensor
-from ckptreg_compat.saving import FilePath, ScriptEntries, writer
+from ckptreg_compat.saving import ScriptEntries, report_save, writer
+from ckptreg_compat.searching import FilePath, find_newest
 from ckptreg_swin._class_map import read_class_map
 from ckptreg_swin._policy import IMAGENET_22K_TO_1K, Swin
 from ckptreg_swin._scaler import NativeScalerWithGradNormCount
@@ -49,9 +50,8 @@ def save_checkpoint(
     precision, logger = _by_era(config, loss_scaler, logger)
     state = {"model": model, "optimizer": optimizer, "lr_scheduler": lr_scheduler, **precision}
     plugins = [Swin(), ScriptEntries({"max_accuracy": max_accuracy})]
-    with writer(config.OUTPUT, state, plugins) as run:
-        run.save(epoch, extra={"config": config})
-        logger.info(f"Saved {run.history[-1].path}")
+    with writer(config.OUTPUT, state, plugins, logger) as run:
+        report_save(run.save(epoch, extra={"config": config}), logger)
 
 
 def load_checkpoint(
@@ -65,16 +65,23 @@ def load_checkpoint(
     """Resume ``config.MODEL.RESUME``, set ``TRAIN.START_EPOCH``, and give the best accuracy.
 
     In ``EVAL_MODE``, or from a file with no training state, only weights load and this gives 0.0.
+
+    Raises:
+        MismatchError: The file does not fit or, in ``EVAL_MODE``, leaves a parameter unfilled.
     """
     precision, logger = _by_era(config, loss_scaler, logger)
-    file = Loader(config.MODEL.RESUME, model, Swin(), logger)
-    if config.EVAL_MODE or not file.can_resume(optimizer, lr_scheduler):
-        file.load_weights("eval")
-        return 0.0
-    best = file.best_scores()["max_accuracy"]
-    if not file.saved_with_apex("AMP_OPT_LEVEL"):
-        precision.pop("amp", None)
-    file.resume({"optimizer": optimizer, "lr_scheduler": lr_scheduler, **precision})
+    source, weights_option = config.MODEL.RESUME, None if config.EVAL_MODE else "--pretrained"
+    with opened(source, model, Swin(), logger, weights_option=weights_option) as file:
+        if config.EVAL_MODE:
+            file.evaluate()
+            return 0.0
+        if not file.can_resume(optimizer, lr_scheduler):
+            file.warm_start([])  # Swin resizes only what it is given as `PRETRAINED`.
+            return 0.0
+        best = file.best_scores()["max_accuracy"]
+        if not file.saved_with_apex("AMP_OPT_LEVEL"):
+            precision.pop("amp", None)
+        file.resume({"optimizer": optimizer, "lr_scheduler": lr_scheduler, **precision}, file.fit())
     assign(config.TRAIN, "START_EPOCH", file.next_epoch)
     return best
 
@@ -90,8 +97,9 @@ def load_pretrained(
 
     From ImageNet-22K to ImageNet-1K, ``class_map`` defaults to ``data/map22kto1k.txt``.
     """
-    plugins = [_SwinInItsRepository(class_map)]
-    log_report(ckptreg.load_weights(model, config.MODEL.PRETRAINED, plugins=plugins), logger)
+    source, policy = config.MODEL.PRETRAINED, _SwinInItsRepository(class_map)
+    with opened(source, model, policy, logger, weights_option="--pretrained") as file:
+        file.warm_start([policy], require_filled if option(config, "EVAL_MODE") else None)
 
 
 def auto_resume_helper(output_dir: FilePath) -> str | None:
@@ -104,6 +112,11 @@ class _SwinInItsRepository(Swin):
         wanted = self.class_map is None and (theirs, ours) == IMAGENET_22K_TO_1K
         if wanted and os.path.exists(_PROJECT_MAP):
             self.class_map = read_class_map(_PROJECT_MAP)
+        elif wanted:
+            raise MismatchError(
+                "Going from ImageNet-22K's head to ImageNet-1K's takes the rows of the 1,000 "
+                f"classes from {_PROJECT_MAP}, which is not there. Run from Swin's directory."
+            )
         return super()._rows(theirs, ours)
 
 

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptreg import MismatchError
+from ckptreg import LoadReport, MismatchError
+from ckptreg._errors import listing
 from ckptreg_compat.configs import apex_amp, option
-from ckptreg_compat.loading import Loader, find_newest
+from ckptreg_compat.loading import Loader, opened, require_filled
+from ckptreg_compat.messages import in_script_terms
 from ckptreg_compat.meter import AverageMeter
 from ckptreg_compat.ranks import is_first_rank, reduce_tensor
-from ckptreg_compat.saving import FilePath, ScriptEntries, report_best, writer
+from ckptreg_compat.saving import ScriptEntries, report_best, report_save, writer
+from ckptreg_compat.searching import FilePath, find_newest
 from ckptreg_xclip._policy import XCLIP, ViFiCLIP
 
 __all__ = [
@@ -46,11 +49,11 @@ def epoch_saving(
     wrapped = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
     policy = ViFiCLIP() if wrapped else XCLIP()
     state = {"model": model, **_training_state(config, optimizer, lr_scheduler)}
-    with writer(working_dir, state, [policy, ScriptEntries({"max_accuracy": max_accuracy})]) as run:
+    plugins = [policy, ScriptEntries({"max_accuracy": max_accuracy})]
+    with writer(working_dir, state, plugins, logger) as run:
         # Only for a best epoch is the running maximum the epoch's own score.
-        run.save(epoch, {"accuracy": max_accuracy} if is_best else None, {"config": config})
-        logger.info(f"Saved {run.history[-1].path}")
-        if is_best:
+        saved = run.save(epoch, {"accuracy": max_accuracy} if is_best else None, {"config": config})
+        if report_save(saved, logger) and is_best:
             report_best(policy.tracks[0], run.history, epoch, logger)
 
 
@@ -59,27 +62,50 @@ def load_checkpoint(
 ) -> tuple[int, float]:
     """Resume ``config.MODEL.RESUME``, and give the next epoch and the best accuracy.
 
-    With no optimizer, here or in the file, only the weights load and this gives ``(0, 0.0)``.
+    Both projects also start new runs this way, as ViFi-CLIP's prompting stage does. Only the
+    weights load, and this gives ``(0, 0.0)``, if there is no optimizer here or in the file, if the
+    model has gained or lost trained parameters, or if another run's optimizer does not fit.
+
+    Raises:
+        MismatchError: The weights do not fit; or they leave a parameter unfilled in a test; or the
+            file is this run's own, and its optimizer does not fit.
     """
-    source = config.MODEL.RESUME
-    file = Loader(source, model, XCLIP(), logger)
-    if file.can_resume(optimizer, lr_scheduler):
-        best = file.best_scores()["max_accuracy"]
-        try:
-            state = _training_state(config, optimizer, lr_scheduler)
-            # ViFi-CLIP starts new runs this way too, and those must follow their own seed.
-            file.resume(state, rng=_is_in(source, option(config, "OUTPUT")))
-        except MismatchError as error:
-            if not option(config, "TEST.ONLY_TEST"):
-                raise MismatchError(
-                    f"{error}\nIf the weights fit and this is a new run, give load_checkpoint "
-                    "None for the optimizer."
-                ) from error
-            logger.warning(f"A test needs only the weights, so this is passed over: {error}")
+    source, testing = config.MODEL.RESUME, option(config, "TEST.ONLY_TEST")
+    policy, is_own = XCLIP(), bool(source) and _is_in(source, option(config, "OUTPUT"))
+    weights_option = None if testing else "--resume"
+    with opened(source, model, policy, logger, weights_option=weights_option) as file:
+        if file.can_resume(optimizer, lr_scheduler):
+            fit, best = file.fit(), file.best_scores()["max_accuracy"]
+            if testing:
+                require_filled(fit)
+            try:
+                if not (why := _sign_of_new_run(file, fit, optimizer, is_own=is_own)):
+                    # A new run of the same model may start this way too, with its own seed.
+                    file.resume(_training_state(config, optimizer, lr_scheduler), fit, rng=is_own)
+                    return file.next_epoch, best
+            except MismatchError as error:
+                if is_own and not testing:
+                    raise MismatchError(
+                        f"{error}\nIf this is a new run, give it a new --output, or give "
+                        "load_checkpoint None for the optimizer."
+                    ) from error
+                why = in_script_terms(str(error))
+            logger.warning(f"Only the weights are loaded, and training starts at epoch 0. {why}")
+        if testing:
+            file.evaluate()
         else:
-            return file.next_epoch, best
-    file.load_weights("eval")
+            file.warm_start([policy])
     return 0, 0.0
+
+
+def _sign_of_new_run(file: Loader, fit: LoadReport, optimizer: Any, *, is_own: bool) -> str | None:
+    """Why the file's optimizer and schedule are not for this run, if that shows beforehand."""
+    other_groups = not file.has_groups_of(optimizer)
+    if fit.missing_parameters and (other_groups or fit.unexpected or not is_own):
+        return f"The model has gained {listing(fit.missing_parameters, 3)}."
+    if other_groups and (fit.unexpected or not is_own):
+        return "The file's optimizer trained other parameters."
+    return None
 
 
 def auto_resume_helper(output_dir: FilePath) -> str | None:

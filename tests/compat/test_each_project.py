@@ -109,7 +109,8 @@ def test_ovsegmentor_redoes_an_epoch_that_only_its_best_file_had(tmp_path):
     script = OVSegmentor(tmp_path)
     assert (script.load(script.find())["max_miou"], script.start) == (8, 1)
     fill(script.state, 42)
-    script.end_epoch(1, 9, due=False)
+    with pytest.warns(ckptreg.CheckpointWarning, match="'best_miou.pth' now is in .*set_aside"):
+        script.end_epoch(1, 9, due=False)
     assert script.load(tmp_path / "best_miou.pth")["max_miou"] == 9
     assert filled_with(script.state) == 42
 
@@ -120,8 +121,8 @@ def test_an_accuracy_that_ovsegmentor_never_measured_is_no_score(tmp_path):
     script.end_epoch(1, 7, accuracy=0.0, due=False)
     assert tools.ls(tmp_path).scores == {0: {"miou": 3}, 1: {"miou": 7}}
     assert script.load(script.find()) == {"max_miou": 7, "max_accuracy": 0}
-    script.end_epoch(1, 8, accuracy=50.0)
-    assert tools.ls(tmp_path).scores[1] == {"miou": 8, "max_accuracy": 50}
+    script.end_epoch(2, 8, accuracy=50.0)
+    assert tools.ls(tmp_path).scores[2] == {"miou": 8, "max_accuracy": 50}
 
 
 def test_ovsegmentor_takes_the_score_of_an_old_best_file_beside_the_checkpoint(tmp_path):
@@ -176,7 +177,8 @@ def test_softgroup_considers_only_the_previous_epoch(tmp_path):
 def test_softgroup_mends_a_dangling_link_and_keeps_a_file_from_before_the_move(tmp_path):
     shutil.copy(reference.DATA / "legacy" / "softgroup.torch1.pth", tmp_path / "epoch_5.pth")
     (tmp_path / "latest.pth").symlink_to("epoch_3.pth")
-    SoftGroup(tmp_path, save_freq=16).end_epoch(6)
+    with pytest.warns(ckptreg.CheckpointWarning, match="gone: 'epoch_3.pth'"):
+        SoftGroup(tmp_path, save_freq=16).end_epoch(6)
     assert os.readlink(tmp_path / "latest.pth") == "epoch_6.pth"
     assert names(tmp_path) == ["epoch_5.pth", "epoch_6.pth", "latest.pth"]
 

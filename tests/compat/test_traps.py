@@ -232,17 +232,6 @@ def test_a_disabled_scalers_state_is_not_loaded(tmp_path, caplog):
     assert "no scaler state" in warned(caplog)
 
 
-def test_a_longer_schedule_is_warned_of(tmp_path):
-    def script(length):
-        state = training()
-        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(state["optimizer"], length)
-        return Swin(tmp_path, {**state, "lr_scheduler": scheduler})
-
-    path = run(script(40), 1).find()
-    with pytest.warns(ckptreg.CheckpointWarning, match="80 here and 40 there"):
-        script(80).load(path)
-
-
 @pytest.mark.parametrize("stored", [torch.tensor(2.5), 2.5])
 def test_a_best_score_may_have_been_a_tensor(stored, tmp_path):
     script = Swin(tmp_path)

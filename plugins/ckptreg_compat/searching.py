@@ -1,0 +1,35 @@
+"""The search for the checkpoint that a restarted script goes on from."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import defaultdict
+from typing import Any
+
+from ckptreg._session.latest import newest_to_resume
+from ckptreg_compat.messages import Backlog, speaking_to
+
+FilePath = str | os.PathLike[str]
+
+# By directory. The scripts give `auto_resume_helper` no logger, but the next load or save has one.
+_backlogs: defaultdict[str, Backlog] = defaultdict(Backlog)
+
+
+def find_newest(output_dir: FilePath, policy: Any) -> str | None:
+    """Print a directory's checkpoints, and give the newest sound one under the caller's path."""
+    names = os.listdir(output_dir) if os.path.isdir(output_dir) else []
+    print(f"Checkpoints in {output_dir}: {sorted(filter(policy.layout.match, names))}")
+    with speaking_to(backlog_of(output_dir)):
+        newest = newest_to_resume(output_dir, plugins=[policy])
+    return None if newest is None else os.path.join(output_dir, os.path.basename(newest))
+
+
+def backlog_of(directory: FilePath) -> Backlog:
+    """The warnings from a search of this directory that no script's log has yet."""
+    return _backlogs[os.path.realpath(directory)]
+
+
+def log_search(directory: FilePath, logger: logging.Logger) -> None:
+    """Put those warnings in the script's log."""
+    _backlogs.pop(os.path.realpath(directory), Backlog()).pass_to(logger)
