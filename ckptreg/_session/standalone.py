@@ -48,7 +48,8 @@ def resume_file(
         )
     restoration.apply()
     report, header = restoration.report(), file.header
-    lineage_of(state).start_from((step, header.id if header else None), left_out(file, state, report))
+    save_id = header.id if header else None
+    lineage_of(state).start_from((step, save_id), left_out(file, state, report))
     if not (header and header.mark):
         divergence.remember_loaded(state.modules.values())
     return report

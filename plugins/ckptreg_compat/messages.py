@@ -26,7 +26,8 @@ _IN_SCRIPT_TERMS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"name a checkpoint to resume": f"choose a checkpoint and {_BY_PATH}",
     r"resume with no source": "move it back, and give its path as --resume",
     r"with: (\{\"type\": \"rename\".*?)(, \"when\": \[[^]]*\])?\}$": lambda rule: (
-        f"in the file that this writes: ckptreg convert FILE new.pth -p {shlex.quote(rule[1] + '}')}"
+        "in the file that this writes: ckptreg convert FILE new.pth -p "
+        + shlex.quote(rule[1] + "}")
     ),
 }
 _LIBRARY_ADVICE = re.compile(

@@ -1,7 +1,7 @@
 """Stop an evaluation on weights that a load left random.
 
 SoftGroup's training and test scripts load weights with the very same call. That a partial load was
-meant for a test shows only afterwards, when the model is run in evaluation mode before any training.
+meant for a test shows only afterwards, when the model is run in evaluation mode untrained.
 """
 
 from __future__ import annotations

@@ -33,8 +33,9 @@ def test_prune_leaves_a_held_checkpoint_unless_it_adopts(cli, make_run):
 
 def test_only_unpin_releases_the_best_by_an_earlier_metric(cli, make_run):
     state = make_run([0.9, 0.1], {"type": "keep_best", "metric": "accuracy", "mode": "max"})
-    with ckptreg.Checkpointer("run", state) as checkpointer:
-        checkpointer.save(3)
+    by_loss = [{"type": "keep_best", "metric": "loss", "mode": "min"}]
+    with ckptreg.Checkpointer("run", state, plugins=by_loss) as checkpointer:
+        checkpointer.save(3, {"loss": 1.0})
     cli("prune", "run", *KEEP_ONE, "--adopt", "--yes")
     cli("unpin", "run", 1)
     assert numbered() == ["step_1.pth", "step_3.pth"]

@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -244,13 +243,15 @@ def test_a_resumed_script_continues_its_run_with_nothing_held(kind, ours, tmp_pa
 def test_a_script_that_did_not_resume_destroys_neither_the_newest_nor_the_best(
     kind, overlap, tmp_path
 ):
-    newest = os.path.realpath(run(kind(tmp_path, save_freq=16), 1, 9, 3).find())
-    found = [Path(newest), *tmp_path.glob("best*.pth")]
-    before = {path.read_bytes() for path in found}
+    def saves(paths):
+        return {ckptreg.read(path)["ckptreg"]["id"] for path in paths}
+
+    newest = run(kind(tmp_path, save_freq=16), 1, 9, 3).find()
+    before = saves([newest, *tmp_path.glob("best*.pth")])
     script = kind(tmp_path, save_freq=16)
     script.start += 3 - overlap
     run(script, 10, 11, 12, 13)
-    assert before <= {path.read_bytes() for path in tmp_path.rglob("*.pth")}
+    assert before <= saves(tmp_path.rglob("*.pth"))
 
 
 def test_swin_does_not_evaluate_a_warm_start_that_leaves_a_parameter_unfilled(tmp_path):
