@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptreg import _torch_private
 from ckptreg._errors import MismatchError, listing
 from ckptreg._formats.contents import Contents, reading
 from ckptreg._run.header import KEY, Header, header_of
@@ -74,6 +73,8 @@ def unite(contents: Contents) -> Header | None:
 
 def _union(first: Any, stages: list[Any], prefix: str) -> Any:
     """Where replicas of a stage differ in a buffer, the lowest rank's value is taken."""
+    from ckptreg import _torch_private  # Only here, so that `inspect` starts without torch.
+
     weights, versions = dict(first), _torch_private.versions(first)
     for stage in stages:
         for key, value in stage.items():
