@@ -8,6 +8,7 @@ from torch import nn
 
 import ckptreg
 from ckptreg._state.snapshot import packed_buffers
+from support.reference import Attributes
 from support.runs import assert_same, python, training
 
 
@@ -62,6 +63,20 @@ def test_a_generator_follows_the_job_to_another_gpu(kind, later, started, monkey
         gpus = Gpus(monkeypatch, kind, started=started, **later)
         ckpt.resume()
     assert_same(gpus.draw(later.get("current", 0)), expected)
+
+
+def test_tensors_come_back_on_the_device_of_the_live_ones(tmp_path):
+    def build(device):
+        state, one = training(), torch.ones((), device=device)
+        state["optimizer"].param_groups[0]["lr"] = one / 10
+        return {**state, "average": Attributes(value=one, nested={"values": [one + 1]})}
+
+    with ckptreg.Checkpointer(tmp_path, build("cpu")) as ckpt:
+        ckpt.save(0)
+    ckptreg.Checkpointer(tmp_path, state := build("meta")).resume()  # It stands in for a GPU.
+    assert state["optimizer"].param_groups[0]["lr"].is_meta
+    assert state["average"].value.is_meta
+    assert state["average"].nested["values"][0].is_meta
 
 
 def test_the_mps_generator_is_saved(monkeypatch, tmp_path):
