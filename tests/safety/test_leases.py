@@ -7,7 +7,9 @@ import socket
 import threading
 import time
 
+import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import ckptreg
 from ckptreg._storage.lock import locks_are_local
@@ -18,13 +20,22 @@ from support.faults import Run, fork, outcome
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="these tests fork")
 
 
+class Mounted(LocalFileSystem):
+    """A URL that several processes can share, with no server."""
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("mounted://"))
+
+
 @pytest.fixture(params=["disk without locks", "url"])
 def directory(request, tmp_path, monkeypatch):
     def refuse(*args):
         raise OSError(errno.ENOLCK, "No locks available")
 
     if request.param == "url":
-        return f"local://{tmp_path}"
+        fsspec.register_implementation("mounted", Mounted, clobber=True)
+        return f"mounted://{tmp_path}"
     monkeypatch.setattr("ckptreg._storage.lock._PATIENCE", 0)
     monkeypatch.setattr("portalocker.portalocker.LOCKER", refuse)
     return tmp_path
