@@ -49,10 +49,10 @@ _URL_LOGIN = re.compile(
     r"(?P<password>[^\s/'\"]*|(?<!/.:)(?!\d+/)[^\s@'\"]*)@"
 )
 _URL_TOKEN = re.compile(r"(?:(?<=http://)|(?<=https://))[^\s/:@'\"]+@")
-_URL_QUERY = re.compile(r"(?<=[\w/])\?[^\s'\"]\S*?(?=['\")\].,:;]*(\s|$))")
-_URL_PARAMETER = re.compile(r"(?<=[?&])(?P<name>[\w.-]+)=(?P<value>[^\s&#'\"]+)")
+_URL_QUERY = re.compile(r"(?<=[^\s'\"])\?[^\s'\")]\S*?(?=['\")\].,:;]{0,8}(\s|$))")
+_URL_PARAMETER = re.compile(r"(?<=[?&#])(?P<name>[\w.-]+)=(?P<value>[^\s&#'\"]+)")
 
-_STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+_STRING = r"""(?<!\\)'(?:[^'\\\n]|\\.)*'|(?<!\\)"(?:[^"\\\n]|\\.)*\""""
 _SYNTAX = re.compile(
     rf"""
       (?P<key>{_STRING})(?:\s*:|\]\s*=)                   # 'name': and ['name'] =
@@ -136,10 +136,16 @@ class _Scrubber:
         return value
 
     def _mapping(self, value: Mapping[Any, Any], place: _Place) -> Any:
+        # A vocabulary has the word "password" too, and its number is no credential.
+        if len(value) > 1 and all(isinstance(item, int | float) for item in value.values()):
+            return self._rebuilt(value, [(self.data(k, _Place()), v) for k, v in value.items()])
         items = [
             (self.data(key, _Place()), self.data(item, place.child(str(key))))
             for key, item in value.items()
         ]
+        return self._rebuilt(value, items)
+
+    def _rebuilt(self, value: Mapping[Any, Any], items: list[tuple[Any, Any]]) -> Any:
         if all(k is key and v is value[key] for (k, v), key in zip(items, value, strict=True)):
             return value
         result = copy.copy(value) if isinstance(value, dict) else {}

@@ -98,7 +98,6 @@ def test_only_the_credential_changes():
 def test_the_runs_own_secret_is_hidden_under_any_name(tmp_path):
     options, url = {"secret": SECRET}, f"memory://{tmp_path.name}/run"
     extra = {"args": argparse.Namespace(options=options, pw=SECRET, name=f"x{SECRET}y")}
-    pytest.importorskip("fsspec")
     with ckptreg.Checkpointer(
         url, {"model": torch.nn.Linear(1, 1)}, storage_options=options
     ) as run:
@@ -121,3 +120,14 @@ def test_a_warning_points_at_the_callers_line(tmp_path):
             warnings.simplefilter("always")
             run.resume()
     assert {w.filename for w in caught if w.category is ckptreg.CheckpointWarning} == {__file__}
+
+
+def test_a_vocabulary_keeps_the_number_of_the_word_password():
+    vocabulary = {"the": 0, "password": 1, "secret": 2}
+    assert scrub_data({"vocabulary": vocabulary})["vocabulary"] is vocabulary
+    assert scrub_data({"user": "me", "password": 1234}) == {"user": "me", "password": "***"}
+
+
+@pytest.mark.parametrize("end", ["model-?v=", "model (1)?v=", "model.pth#access_token="])
+def test_a_message_hides_a_secret_after_any_file_name(end):
+    assert "hunter2" not in scrub(f"Could not download https://example.org/{end}hunter2: no.")

@@ -76,5 +76,5 @@ def gcs(folder):
         for name, value in GCS_ENVIRONMENT.items():
             patch.setenv(name, value)
         # The emulator cannot cancel an upload, and gcsfs would go on asking for a minute.
-        patch.setattr("gcsfs.GCSFileSystem.retries", 1)
+        patch.setattr("gcsfs.retry.is_retriable", lambda error: False)
         yield {"token": "anon", "project": "dummy", "endpoint_url": f"http://127.0.0.1:{port}"}
