@@ -18,7 +18,8 @@ def copy_of(spec: Any) -> Any:
     if isinstance(spec, dict):
         return copy.deepcopy(spec, _refusers(spec, {}))
     # Filled in by hand, since the plugin's own `__getstate__` may be what refuses.
-    fresh, attributes = type(spec).__new__(type(spec)), dict(_attributes(spec))
+    kind: Any = type(spec)
+    fresh, attributes = kind.__new__(kind), dict(_attributes(spec))
     memo = {id(spec): fresh}
     for name, value in copy.deepcopy(attributes, _refusers(attributes, memo)).items():
         object.__setattr__(fresh, name, value)
