@@ -225,8 +225,10 @@ class ModuleLoad:
 
     def _refuse_save_only_keys(self, watch: Watch) -> None:
         """Such keys belong with others that were loaded, so going on would mix old and new."""
-        refused = watch.unexpected or ()
-        if keys := [k for k in self.fit.having("missing") if k in refused and k in self._state]:
+        given = [key for key in self.fit.having("missing") if key in self._state]
+        refused, tensors = watch.unexpected or (), self._module.tensors().keys()
+        # Old torch does not report a key under a tensor's name, such as "weight.scale".
+        if keys := [k for k in given if k in refused or not tensors.isdisjoint(_prefixes(k))]:
             raise MismatchError(
                 f"{self._name!r} saves {listing(keys)}, but has no code to load them, and its "
                 f"values differ from those in {self._file}. For a quantized model, build it from "
