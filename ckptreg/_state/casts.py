@@ -22,14 +22,18 @@ def check_casts(stored: Any, live: Any, name: str, file: str) -> None:
     elif isinstance(stored, list | tuple) and isinstance(live, list | tuple):
         for position, pair in enumerate(zip(stored, live, strict=False)):
             check_casts(*pair, f"{name}[{position}]", file)
-    elif problem := cast_problem(stored, live):
+    elif problem := cast_problem(stored, live, before=None):
         raise MismatchError(
             f"{name} in {file} {problem}. Nothing was changed. Build it with the stored dtype."
         )
 
 
-def cast_problem(stored: Any, live: Any) -> str | None:
-    """How ``live.copy_(stored)`` would change a value, beyond rounding between floating types."""
+def cast_problem(stored: Any, live: Any, *, before: Any) -> str | None:
+    """How a cast to ``live``'s dtype changes ``stored``, beyond rounding between floating types.
+
+    ``before`` is the live tensor from before the load, if there is one. A value may overflow to an
+    infinity that this tensor already holds.
+    """
     if not (isinstance(stored, torch.Tensor) and isinstance(live, torch.Tensor)):
         return None
     source, dtype = local(stored).detach(), live.dtype
@@ -46,19 +50,22 @@ def cast_problem(stored: Any, live: Any) -> str | None:
     if not source.numel() or _is_within_range(source, real):
         return None
     flat = source.reshape(-1)
+    has_twin = (
+        type(before) is torch.Tensor and before.shape == source.shape and not before.is_sparse
+    )
     for start in range(0, len(flat), _PIECE):
         piece = flat[start : start + _PIECE].cpu()
         cast = piece.to(real)
-        before, after = piece.double(), cast.double()
+        exact, after = piece.double(), cast.double()
         if piece.is_floating_point() and cast.is_floating_point():
             limits = torch.finfo(real)
-            kept = torch.isclose(after, before, limits.eps, limits.tiny, equal_nan=True)
+            kept = torch.isclose(after, exact, limits.eps, limits.tiny, equal_nan=True)
             # A mask of -1e9 is -inf in a model that was itself cast to half precision.
-            if type(live) is torch.Tensor and live.shape == source.shape and not live.is_sparse:
-                held = live.reshape(-1)[start : start + _PIECE].cpu().to(real).double()
+            if has_twin:
+                held = before.reshape(-1)[start : start + _PIECE].cpu().to(real).double()
                 kept |= after.isinf() & (held == after)
         else:  # The round trip is exact for large integers, and the other test sees a lost sign.
-            kept = (cast.to(piece.dtype) == piece) & (after == before)
+            kept = (cast.to(piece.dtype) == piece) & (after == exact)
         if not kept.all():
             first = int((~kept).nonzero()[0])
             old, new = piece[first].item(), cast[first].item()

@@ -113,7 +113,8 @@ class ModuleLoad:
         self._state = self.weights.load(keys, self._target)
         self._check_ties()
         if self._is_ordinary:
-            casts = {k: cast_problem(v, self._target[k]) for k, v in self._state.items()}
+            live = self._target
+            casts = {k: cast_problem(v, live[k], before=live[k]) for k, v in self._state.items()}
             self._refuse_casts({key: problem for key, problem in casts.items() if problem})
         if self._purpose == "resume":
             self._warn_of_rounding()

@@ -34,7 +34,7 @@ class Nesting:
         if path.endswith("_extra_state") or torch.nn.parameter.is_lazy(now):
             return
         if isinstance(now, torch.Tensor):
-            if problem := cast_problem(stored, now):
+            if problem := cast_problem(stored, now, before=before):
                 self.bad_casts[path] = problem
             # Without a load to look at, a tensor that the file has is taken to fit.
             taken = same(now, stored) if self._watch else isinstance(stored, torch.Tensor)

@@ -69,7 +69,8 @@ class Watch:
             **{k: v for k, v in hidden.items() if k in self.given and k not in shown},
         }
         for key, value in self.given.items():
-            if key not in seen and (problem := cast_problem(value, self.after.get(key))):
+            now, before = self.after.get(key), self.before.get(key)
+            if key not in seen and (problem := cast_problem(value, now, before=before)):
                 self.bad_casts[key] = problem
 
     def _look(self, part: nn.Module, paths: list[str], state: dict[str, Any], prefix: str) -> None:
@@ -83,7 +84,7 @@ class Watch:
                 state[prefix + name] = tensor
                 if isinstance(tensor, nn.Parameter):
                     _keep_sizes_of_helpers(part, state, prefix)
-            elif cast := cast_problem(value, tensor):
+            elif cast := cast_problem(value, tensor, before=tensor):
                 self.bad_casts[keys[0]] = cast
             else:
                 self.copied.update(keys)

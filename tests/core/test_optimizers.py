@@ -122,6 +122,14 @@ def test_moments_follow_a_parameter_into_another_dtype(tmp_path):
     assert state["optimizer"].state[state["model"].bias]["exp_avg"].dtype == torch.float64
 
 
+@pytest.mark.filterwarnings("ignore:.*lose precision")
+def test_moments_that_would_overflow_in_another_dtype_are_refused(tmp_path):
+    old = train(training(nn.Linear(2, 2)))
+    old["optimizer"].state[old["model"].bias]["exp_avg_sq"].fill_(1e7)
+    save(tmp_path, old)
+    refused(tmp_path, training(nn.Linear(2, 2).half()), "exp_avg_sq.*would become inf")
+
+
 @pytest.mark.parametrize(("kind", "key"), [(optim.Adam, "momentum"), (optim.SGD, "betas")])
 def test_an_option_that_a_schedule_wrote_does_not_make_it_another_optimizer(kind, key, tmp_path):
     old = train(grouped((0, 0.1), kind=kind))

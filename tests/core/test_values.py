@@ -84,6 +84,27 @@ def test_a_cast_may_round_and_do_nothing_else(value, stored, live, survives, cod
     assert not model.x.view(torch.uint8).any()
 
 
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("base", [object, nn.Module])
+@pytest.mark.filterwarnings("ignore:.*lose precision")
+def test_code_that_copies_by_hand_cannot_overflow_a_value(base, nested, tmp_path):
+    class Average(base):
+        def __init__(self, value):
+            super().__init__()
+            self.value = value
+
+        def state_dict(self):
+            return {"x": [self.value] if nested else self.value}
+
+        def load_state_dict(self, state, strict=True):
+            self.value.copy_(state["x"][0] if nested else state["x"])
+
+    save(tmp_path, {"average": Average(torch.tensor([1e6]))})
+    with pytest.raises(ckptreg.MismatchError, match="would become inf"):
+        resume(tmp_path, {"average": (live := Average(torch.ones(1).half()))})
+    assert live.value == 1
+
+
 def test_a_mask_that_overflowed_in_the_model_too_is_no_change():
     source, model = (holding(torch.tensor([0, -1e9]), coded=False) for _ in range(2))
     assert ckptreg.load_weights(model.half(), source.state_dict()).coverage == 1
