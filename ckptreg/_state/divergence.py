@@ -100,5 +100,7 @@ def _count_nonfinite(tensor: torch.Tensor) -> int:
 def _surely_finite(tensor: torch.Tensor) -> bool:
     """One quick pass: a sum is finite only if all its terms are. It may also just overflow."""
     if tensor.dtype == torch.float16:  # Its sums overflow all the time.
-        return all(math.isfinite(bound) for bound in tensor.aminmax())
+        in_one_pass = torch.__version__ >= "2.5"  # Old releases lack that for float16 on a CPU.
+        bounds = tensor.aminmax() if in_one_pass else (tensor.amin(), tensor.amax())
+        return all(math.isfinite(bound) for bound in bounds)
     return bool(tensor.sum().isfinite())
