@@ -51,7 +51,8 @@ class RemoteStore(Store):
         self._root: str = root.rstrip("/")
         protocol = self._fs.protocol
         self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
-        self._is_object_store = bool(self._protocols & _OBJECT_STORES)
+        declared = getattr(self._fs, "is_object_store", False)  # By an adapter's own file system.
+        self._is_object_store = declared is True or bool(self._protocols & _OBJECT_STORES)
 
     def locate(self, name: str = "") -> str:
         return f"{self._url}/{name}".rstrip("/")
@@ -186,7 +187,8 @@ class RemoteStore(Store):
         try:
             file.discard()
         finally:
-            file.closed = True  # Or it would finish the upload when it is collected.
+            if not file.closed:
+                file.closed = True  # Or it would finish the upload when it is collected.
 
     def _rename(self, name: str, new: str) -> None:
         old_path, new_path = self._path(name), self._path(new)

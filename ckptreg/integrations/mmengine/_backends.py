@@ -13,6 +13,7 @@ from mmengine.fileio.backends import prefix_to_backends
 
 from ckptreg import ConfigError
 from ckptreg._run.catalog import INDEX
+from ckptreg._storage.lease import LEASE
 
 Options = Mapping[str, Any] | None
 _LOCAL = (None, "local", "disk")
@@ -53,9 +54,12 @@ class _Backend(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     backend: Any
     scheme: str
+    is_object_store = True  # A file shows only once it is whole, so it needs no temporary name.
 
     def _url(self, path: str) -> str:
-        return f"{self.scheme}://{self._strip_protocol(path)}"
+        # Some backends list no dotfiles, and a writer has to see who has the lease.
+        listable = self._strip_protocol(path).replace(f"{LEASE}/.", f"{LEASE}/")
+        return f"{self.scheme}://{listable}"
 
     def ls(self, path: str, detail: bool = True, **options: Any) -> list[dict[str, Any]]:
         if not self.backend.isdir(self._url(path)):
@@ -90,11 +94,12 @@ class _Upload(io.BytesIO):
         self._backend, self._url = backend, url
 
     def close(self) -> None:
-        """fsspec's order is to close, and then to commit or discard."""
-
-    def commit(self) -> None:
-        self._backend.put(self.getvalue(), self._url)
-        self.discard()
+        if not self.closed:
+            self._backend.put(self.getvalue(), self._url)
+            self.discard()
 
     def discard(self) -> None:
         super().close()
+
+    def __del__(self) -> None:
+        self.discard()  # The default is to close, which would send half a file.
