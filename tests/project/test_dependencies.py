@@ -25,9 +25,8 @@ def floors():
 
 def test_the_oldest_environment_has_the_lowest_version_of_each_dependency():
     pins = versions("==", (ROOT / "requirements/oldest.txt").read_text())
-    pins["torch"] = versions("=", re.sub(r"\s", "\n", (ROOT / "Makefile").read_text()))[
-        "pytorch-cpu"
-    ]
+    recipe = (ROOT / "Makefile").read_text().partition("\n.venv-oldest/ready:")[2]
+    pins |= versions("-cpu=", re.search(r"torch-cpu=\S+", recipe)[0])
     assert floors().items() <= pins.items()
 
 
