@@ -84,6 +84,8 @@ OPTIMIZERS = [
 ]
 # These take real parameters of one dtype only, and LBFGS also needs contiguous gradients.
 CANNOT_TRAIN = {"LBFGS": ("complex", "double", "convolution"), "Adafactor": ("complex", "double")}
+if torch.__version__ < "2.1":
+    CANNOT_TRAIN["Adam"] = ("complex",)  # With amsgrad.
 SCHEDULES = {
     **SCHEDULERS,
     "plateau": lambda o, _: optim.lr_scheduler.ReduceLROnPlateau(o, patience=0),
@@ -123,6 +125,14 @@ def train(state, steps):
     return [state[name].state_dict() for name in ("model", "optimizer")]
 
 
+def is_inexact_in_torch(state):
+    """torch's own load leaves an inner scheduler driving a copy of the optimizer, and casts the
+    float32 scalars that NAdam and ASGD keep to their parameter's dtype."""
+    mixed = any(parameter.dtype != torch.float32 for parameter in state["model"].parameters())
+    keeps_scalars = isinstance(state["optimizer"], optim.NAdam | optim.ASGD)
+    return isinstance(state.get("scheduler"), WarmUp) or (mixed and keeps_scalars)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     "case", [*range(28), *(pytest.param(case, marks=pytest.mark.slow) for case in range(28, 140))]
@@ -144,12 +154,10 @@ def test_a_resume_ends_where_torchs_own_does(case, tmp_path):
         ckpt.resume()
     result = train(ours, range(stop, stop + 3))
     assert_same(result, train(old, range(stop, stop + 3)))
-    if isinstance(old.get("scheduler"), WarmUp):
-        return  # torch's own load leaves the inner scheduler driving a copy of the optimizer.
+    if is_inexact_in_torch(old):
+        return
 
     theirs = build(case, seed=2)
     for name, state in torch.load(io.BytesIO(file.getvalue()), weights_only=False).items():
         theirs[name].load_state_dict(state)
-    expected = train(theirs, range(stop, stop + 3))
-    # torch's own is off in the last bits where it casts NAdam's products to a parameter's dtype.
-    torch.testing.assert_close(result[0], expected[0], rtol=1e-6, atol=1e-6)
+    assert_same(result[0], train(theirs, range(stop, stop + 3))[0])
