@@ -23,16 +23,15 @@ from ckptreg._formats.stored import Inert
 from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.plan import ResumePlan
+from ckptreg._policy.policy_files import read_policy
 from ckptreg._policy.report import KeyReport, LoadReport
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.weights import Purpose, Weights
-from ckptreg._session.policy_files import read_policy
-from ckptreg._session.translator import Translator
 from ckptreg.hookspecs import hookimpl
 
 if TYPE_CHECKING:
+    from ckptreg._run.finding import find_latest
     from ckptreg._session.checkpointer import Checkpointer
-    from ckptreg._session.latest import find_latest
     from ckptreg._session.loading import load_weights, read, read_weights, write
     from ckptreg._session.resuming import Resumed
     from ckptreg._state.rng import GlobalRNG
@@ -65,7 +64,6 @@ __all__ = [
     "Resumed",
     "StorageError",
     "Track",
-    "Translator",
     "Verdict",
     "Weights",
     "find_latest",
@@ -83,7 +81,7 @@ _LAZY = {
     "GlobalRNG": "ckptreg._state.rng",
     "MMCVHook": "ckptreg.integrations.mmcv",
     "MMEngineHook": "ckptreg.integrations.mmengine",
-    "find_latest": "ckptreg._session.latest",
+    "find_latest": "ckptreg._run.finding",
     "write": "ckptreg._session.loading",
     "Checkpointer": "ckptreg._session.checkpointer",
     "Resumed": "ckptreg._session.resuming",

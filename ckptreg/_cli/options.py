@@ -81,7 +81,7 @@ def plugin_spec(text: str) -> Any:
         if option in spec:
             raise ConfigError(f"-p {text} gives {option!r} twice.")
         spec[option] = value
-    return spec
+    return spec if rest else spec["type"]
 
 
 def _options(rest: str, text: str) -> Iterator[tuple[str, Any]]:

@@ -1,17 +1,18 @@
-"""One list of plugins, checked once and called in order."""
+"""One list of plugins: checked once, and registered with pluggy to be called in list order."""
 
 from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping
-from types import MappingProxyType, SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import pluggy
 
 from ckptreg import hookspecs
-from ckptreg._errors import CheckpointError, ConfigError, PluginError, suggestion
+from ckptreg._errors import ConfigError, PluginError, suggestion
+from ckptreg._policy.guards import Guard
 from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.specs import PluginSpec, build
@@ -20,85 +21,73 @@ from ckptreg._policy.weights import Purpose, Weights
 HOOKS = ("remap_keys", "should_keep", "on_save", "on_resume", "after_save")
 
 
-class _Impl(NamedTuple):
-    plugin_name: str
+class _Method(NamedTuple):
+    """A plugin's hook method, with the options that ``@hookimpl`` gave it."""
+
+    plugin: str
+    hook: str
     function: Callable[..., Any]
-    takes: Container[str]
+    options: Mapping[str, Any]
+
+    @property
+    def wraps(self) -> bool:
+        return bool(self.options["wrapper"] or self.options["hookwrapper"])
 
 
 class Plugins:
-    """The plugins of one ``Checkpointer`` or one load, with a pluggy manager of their own."""
+    """The plugins of one ``Checkpointer`` or one load, with a pluggy manager of their own.
+
+    Attributes:
+        by_name: The plugins, in list order.
+        hook: pluggy's hook callers, as in ``plugins.hook.on_save(payload=...)``.
+    """
 
     def __init__(self, specs: Iterable[PluginSpec] = ()) -> None:
         if isinstance(specs, str | Mapping) or not isinstance(specs, Iterable):
             raise ConfigError(f"plugins must be a list, as in plugins=[{specs!r}].")
-        self.by_name: dict[str, object] = {}
         self._manager = pluggy.PluginManager("ckptreg")
         self._manager.add_hookspecs(hookspecs)
+        self.hook: Any = self._manager.hook
+        self.by_name: dict[str, object] = {}
+        self._votes: list[tuple[str, bool]] = []
+        self._methods: list[_Method] = []
         seen: Counter[str] = Counter()
-        for spec in specs:
-            name, plugin = build(spec)
+        for name, plugin in map(build, specs):
             seen[name] += 1
-            self._register(name if seen[name] == 1 else f"{name}#{seen[name]}", plugin)
-        order = list(self.by_name)
-        # pluggy calls the last plugin first, and does not say who answered; so we do the calling.
-        self._calls = {
-            hook: [
-                _Impl(impl.plugin_name, impl.function, inspect.signature(impl.function).parameters)
-                for impl in sorted(
-                    getattr(self._manager.hook, hook).get_hookimpls(),
-                    key=lambda impl: (impl.trylast - impl.tryfirst, order.index(impl.plugin_name)),
-                )
-            ]
-            for hook in HOOKS
-        }
+            self._add(name if seen[name] == 1 else f"{name}#{seen[name]}", plugin)
+        # pluggy calls first what was registered last, so list order takes the reverse.
+        self._methods.sort(key=lambda m: m.options["trylast"] - m.options["tryfirst"])
+        for number, method in reversed(list(enumerate(self._methods))):
+            guard = Guard(method.plugin, method.hook, method.function, self._votes)
+            style = {option: method.options[option] for option in ("wrapper", "hookwrapper")}
+            holder = ModuleType(f"{method.plugin}:{number}")
+            setattr(holder, method.hook, guard.hookimpl(**style))
+            self._manager.register(holder)
 
-    def _register(self, name: str, plugin: object) -> None:
-        methods = self._hook_methods(name, plugin)
+    def _add(self, name: str, plugin: object) -> None:
+        methods = list(self._hook_methods(name, plugin))
         if not isinstance(getattr(plugin, "layout", None), Layout | None):
             raise PluginError(f"The layout attribute of plugin {name!r} must be a Layout.")
         if not (methods or _layout(plugin) or _tracks(plugin) or _has_state(plugin)):
             raise PluginError(
                 f"{name!r} is not a plugin: none of its methods is marked with @ckptreg.hookimpl."
             )
-        try:
-            # pluggy compares and hashes plugins, so it gets a stand-in that is only ever itself.
-            self._manager.register(_Hooks(**methods), name)
-        except pluggy.PluginValidationError as error:
-            raise PluginError(" ".join(str(error).splitlines())) from error
         self.by_name[name] = plugin
+        self._methods += (method for method in methods if method.hook in HOOKS)
 
-    def _hook_methods(self, name: str, plugin: object) -> dict[str, Any]:
-        methods = {}
+    def _hook_methods(self, name: str, plugin: object) -> Iterator[_Method]:
         for attribute in dir(plugin):
             if not inspect.isroutine(inspect.getattr_static(plugin, attribute, None)):
                 continue  # Looking at a property would run it.
-            options = self._manager.parse_hookimpl_opts(plugin, attribute)
             where = f"{attribute} of plugin {name!r}"
-            if options is None:
-                if attribute in HOOKS:
-                    raise PluginError(f"{where} would never run: mark it with @ckptreg.hookimpl.")
-                continue
-            hook = options.get("specname") or attribute
-            if hook not in HOOKS:
-                raise PluginError(f"{where} is not a hook. {suggestion(hook, HOOKS)}")
-            method = methods[attribute] = getattr(plugin, attribute)
-            if (
-                options.get("wrapper")
-                or options.get("hookwrapper")
-                or inspect.isgeneratorfunction(method)
-                or inspect.iscoroutinefunction(method)
-            ):
-                raise PluginError(
-                    f"{where} is a wrapper, a generator or a coroutine, which ckptreg does not "
-                    "run. Write a plain method, and order it with tryfirst or trylast."
-                )
-            offered = inspect.signature(getattr(hookspecs, hook)).parameters
-            for argument in inspect.signature(method).parameters.values():
-                if argument.default is argument.empty and argument.name not in offered:
-                    hint = suggestion(argument.name, offered)
-                    raise PluginError(f"{where} has no argument {argument.name!r} to take. {hint}")
-        return methods
+            if options := self._manager.parse_hookimpl_opts(plugin, attribute):
+                hook = options.get("specname") or attribute
+                method = _Method(name, hook, getattr(plugin, attribute), options)
+                if hook in HOOKS or not options["optionalhook"]:
+                    _check(method, where)
+                yield method
+            elif attribute in HOOKS:
+                raise PluginError(f"{where} would never run: mark it with @ckptreg.hookimpl.")
 
     def layout(self, chosen: Layout | None = None) -> Layout:
         """The caller's layout, else the one that plugins offer, else the default."""
@@ -125,52 +114,42 @@ class Plugins:
         return {name: plugin for name, plugin in self.by_name.items() if _has_state(plugin)}
 
     def implements(self, hook: str) -> bool:
-        return bool(self._calls[hook])
-
-    def notify(self, hook: str, **arguments: Any) -> None:
-        """Call a hook that has no result."""
-        for impl in self._calls[hook]:
-            _call(impl, hook, arguments)
+        return any(method.hook == hook for method in self._methods)
 
     def remap(self, weights: Weights, target: Mapping[str, Any], purpose: Purpose) -> None:
-        arguments = {"weights": weights, "target": MappingProxyType(target), "purpose": purpose}
-        for impl in self._calls["remap_keys"]:
-            weights._editor = impl.plugin_name
-            _call(impl, "remap_keys", arguments)
+        self.hook.remap_keys(weights=weights, target=MappingProxyType(target), purpose=purpose)
 
     def votes(self, checkpoint: Checkpoint, history: History) -> list[tuple[str, bool]]:
-        """Each plugin that has an opinion, with that opinion."""
-        votes = []
-        for impl in self._calls["should_keep"]:
-            vote = _call(impl, "should_keep", {"checkpoint": checkpoint, "history": history})
-            if vote is not None:
-                votes.append((impl.plugin_name, vote))
-        return votes
+        """Each vote on a checkpoint, with the plugin that cast it."""
+        self._votes.clear()
+        final = self.hook.should_keep(checkpoint=checkpoint, history=history)
+        if final == [vote for _, vote in self._votes]:
+            return list(self._votes)
+        # A wrapper has changed the list, so the votes that no method cast are its own.
+        wrappers = ", ".join(m.plugin for m in self._methods if m.wraps and m.hook == "should_keep")
+        if not (isinstance(final, list) and all(vote in (True, False, None) for vote in final)):
+            raise PluginError(
+                f"Plugin {wrappers!r} wraps should_keep, and so must return a list of votes, as in "
+                f"`return (yield)`, not {final!r}."
+            )
+        casters = {keep: iter([p for p, v in self._votes if v is keep]) for keep in (True, False)}
+        return [(next(casters[vote], wrappers), bool(vote)) for vote in final if vote is not None]
 
 
-class _Hooks(SimpleNamespace):
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-
-def _call(impl: _Impl, hook: str, arguments: Mapping[str, Any]) -> Any:
-    try:
-        result = impl.function(**{k: v for k, v in arguments.items() if k in impl.takes})
-    except PluginError as error:
-        raise PluginError(f"Plugin {impl.plugin_name!r}, in {hook}: {error}") from error
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise PluginError(f"Plugin {impl.plugin_name!r} failed in {hook}: {error!r}") from error
-    if hook == "should_keep" and getattr(result, "shape", None) == ():
-        result = result.item()  # A numpy or torch comparison.
-    if result is not None and not (hook == "should_keep" and isinstance(result, bool)):
-        wanted = "True, False or None" if hook == "should_keep" else "None: edit the argument"
-        raise PluginError(
-            f"Plugin {impl.plugin_name!r} returned a {type(result).__name__} from {hook}, "
-            f"which must return {wanted}."
-        )
-    return result
+def _check(method: _Method, where: str) -> None:
+    if method.hook not in HOOKS:
+        raise PluginError(f"{where} is not a hook. {suggestion(method.hook, HOOKS)}")
+    if inspect.iscoroutinefunction(method.function):
+        raise PluginError(f"{where} is a coroutine, which ckptreg does not run.")
+    if method.wraps != inspect.isgeneratorfunction(method.function):
+        raise PluginError(f"{where} must yield if, and only if, it is marked with wrapper=True.")
+    if method.options["wrapper"] and method.options["hookwrapper"]:
+        raise PluginError(f"{where} cannot have both wrapper=True and hookwrapper=True.")
+    offered = inspect.signature(getattr(hookspecs, method.hook)).parameters
+    for argument in inspect.signature(method.function).parameters.values():
+        if argument.default is argument.empty and argument.name not in offered:
+            hint = suggestion(argument.name, offered)
+            raise PluginError(f"{where} has no argument {argument.name!r} to take. {hint}")
 
 
 def _layout(plugin: object) -> Layout | None:

@@ -47,8 +47,7 @@ def mistyped_metric(
             if slip or (track.keep and not arrived):
                 return (
                     f"No scores have held the metric {track.metric!r}; those of step {step} hold "
-                    f"{listing(metrics)}. {suggestion(track.metric, metrics)} The step is saved: "
-                    "correct the plugin's metric option and resume."
+                    f"{listing(metrics)}. {suggestion(track.metric, metrics)}"
                 )
     return None
 

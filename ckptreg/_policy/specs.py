@@ -46,7 +46,7 @@ def build(spec: PluginSpec) -> tuple[str, object]:
         raise ConfigError(
             f"The plugin {spec!r} needs a 'type': the name of an installed plugin, or a class."
         )
-    _check_options(name, inspect.signature(make), options)
+    _check_options(name, inspect.signature(make), options, bare=isinstance(spec, str))
     try:
         return name, make(**options)
     except (TypeError, ValueError, OSError) as error:
@@ -78,7 +78,9 @@ def factory(name: str) -> Any:
     return make
 
 
-def _check_options(name: str, signature: inspect.Signature, options: Mapping[str, Any]) -> None:
+def _check_options(
+    name: str, signature: inspect.Signature, options: Mapping[str, Any], *, bare: bool
+) -> None:
     parameters = signature.parameters
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         for option in options:
@@ -88,6 +90,5 @@ def _check_options(name: str, signature: inspect.Signature, options: Mapping[str
     try:
         signature.bind(**options)
     except TypeError as error:
-        raise ConfigError(
-            f"Plugin {name!r}: {error}. Give options as {{'type': {name!r}, ...}}."
-        ) from error
+        advice = f" Give options as {{'type': {name!r}, ...}}." if bare else ""
+        raise ConfigError(f"Plugin {name!r}: {error}.{advice}") from error

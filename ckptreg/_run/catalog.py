@@ -1,20 +1,17 @@
-"""What is known about a run directory, as data. The hidden index is this, in JSON."""
+"""What is known about a run directory, as data. Only this class's own methods change it."""
 
 from __future__ import annotations
 
-import json
 import uuid
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
-from ckptreg._policy.history import Track
+from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Role
-from ckptreg._run.header import FORMAT, check_format, scores_of
+from ckptreg._run.header import Header
 
-INDEX = ".ckptreg.json"
 SET_ASIDE = "set_aside"
 MARKED = f"{SET_ASIDE}/marked"  # Has the newest marked checkpoint, if that cannot have its name.
 
@@ -23,9 +20,9 @@ _PREFERENCE: dict[Role, int] = {"numbered": 0, "latest": 1, "best": 2}
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """One file of the layout. Copies of one save share its ``id``; others' files have none.
+    """One file of the layout. Copies of one save share its ``id``; other programs' files have none.
 
-    ``mark`` and ``retried`` are as in its header. A marked file is no part of the run's history.
+    ``mark`` and ``retried`` are as in its header. ``damage`` says why it cannot be read.
     """
 
     name: str
@@ -44,15 +41,24 @@ class File:
     def fingerprint(self) -> str:
         return self.id or str(self.size)
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether it is a part of the run's history: neither damaged nor marked."""
+        return not (self.damage or self.mark)
+
 
 @dataclass
 class Catalog:
-    """The files, every step's scores, the pins, and the policy that was last in force.
+    """A run's files, scores and pins. ``docs/format.md`` describes the fields that the index has.
 
-    ``held`` has the steps that the core keeps until they are unpinned, each with the reason.
-    ``followed`` has every score whose best a writer of the run has kept, the latest first.
+    Attributes:
+        location: The directory's path or URL.
+        links: Each latest or best link, with its target.
+        abandoned: The files that a rollback is about to set aside.
+        named: The step that was resumed by name, which the next save pins.
     """
 
+    location: Path | str
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
     serial: int = 0
     files: dict[str, File] = field(default_factory=dict)
@@ -62,16 +68,38 @@ class Catalog:
     held: dict[int, str] = field(default_factory=dict)
     followed: tuple[Track, ...] = ()
     policy: dict[str, Any] = field(default_factory=dict)
-    reasons: dict[int, Sequence[str]] = field(default_factory=dict)
-    replacing: frozenset[str] = frozenset()  # Names whose rows a save under way may outdate.
-    # The rest is never stored.
-    named: int | None = None  # The step that was resumed by name, which the next save pins.
+    reasons: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    replacing: frozenset[str] = frozenset()
     links: dict[str, str] = field(default_factory=dict)
-    abandoned: dict[str, File] = field(default_factory=dict)  # About to be set aside.
-    tracks: tuple[Track, ...] | None = None  # Those for which others' files have been read.
+    abandoned: dict[str, File] = field(default_factory=dict)
+    named: int | None = None
+    # Every save asks for the history several times, so its checkpoints are made only once.
+    _checkpoints: dict[int, tuple[File, Checkpoint]] = field(default_factory=dict)
+    _history: History | None = field(default=None, init=False)
 
-    def firsts(self) -> dict[int, File]:
-        """The sound file that speaks for each step, oldest step first."""
+    def __getstate__(self) -> dict[str, Any]:
+        """What another rank is sent, which is all but the caches."""
+        return {**vars(self), "_checkpoints": {}, "_history": None}
+
+    @property
+    def history(self) -> History:
+        if self._history is None:
+            known, self._checkpoints = self._checkpoints, {}
+            for step, file in self.primary_files().items():
+                pair, scores = known.get(step), self.scores.get(step, {})
+                if not pair or pair[0] is not file or pair[1].metrics != scores:
+                    pair = file, Checkpoint(step, scores, file.time, self.path_of(file.name))
+                self._checkpoints[step] = pair
+            checkpoints = (checkpoint for _, checkpoint in self._checkpoints.values())
+            self._history = History(checkpoints, self.scores, self.inherited)
+        return self._history
+
+    def path_of(self, name: str) -> Path | str:
+        location = self.location
+        return location / name if isinstance(location, Path) else f"{location}/{name}"
+
+    def primary_files(self) -> dict[int, File]:
+        """Each step's preferred sound file, oldest step first."""
         steps: dict[int, File] = {}
         for file in self.files.values():
             if file.step is not None and not (file.damage or file.mark):
@@ -80,17 +108,17 @@ class Catalog:
                     steps[file.step] = file
         return {step: steps[step] for step in sorted(steps)}
 
-    def by_step(self) -> dict[int, list[File]]:
-        """The same, each followed by its step's other sound files."""
-        steps: dict[int, list[File]] = {step: [] for step in self.firsts()}
-        for file in sorted(self.files.values(), key=lambda file: _PREFERENCE[file.role]):
-            if file.step is not None and not (file.damage or file.mark):
-                steps[file.step].append(file)
+    def files_by_step(self) -> dict[int, list[File]]:
+        """All the undamaged files of each step, marked ones included, the preferred one first."""
+        steps: dict[int, list[File]] = {}
+        for file in sorted(self.files.values(), key=lambda f: (f.step or 0, _PREFERENCE[f.role])):
+            if file.step is not None and not file.damage:
+                steps.setdefault(file.step, []).append(file)
         return steps
 
-    def copy(self) -> Catalog:
-        changing = ("files", "scores", "inherited", "pins", "held", "links", "abandoned")
-        return replace(self, **{name: getattr(self, name).copy() for name in changing})
+    def newest(self) -> File | None:
+        """The newest sound checkpoint that was saved for its own sake, and not only as a best."""
+        return next((f for f in reversed(self.primary_files().values()) if f.role != "best"), None)
 
     def marked(self) -> list[File]:
         """The marked files that are undamaged, by step."""
@@ -99,19 +127,84 @@ class Catalog:
 
     def marked_since_newest(self) -> list[File]:
         """The marked files that a resume has to pass over."""
-        newest = next(reversed(self.firsts()), -1)
-        return [file for file in self.marked() if (file.step or 0) > newest]
+        return [
+            f for f in self.marked() if not self.history or self.history[-1].step < (f.step or 0)
+        ]
+
+    def resolve(self, name: str) -> File | None:
+        """The file that has this name, or that a link of this name leads to."""
+        return self.files.get(self.links.get(name, name))
 
     def is_protected(self, step: int | None) -> bool:
         """Whether a step is pinned, held, or about to be pinned."""
         return step is not None and (step in self.pins or step in self.held or step == self.named)
 
+    def winners(self, tracks: Iterable[Track]) -> dict[Track, int]:
+        """The best step of each track that keeps its best, and has one."""
+        return {t: best.step for t in tracks if t.keep and (best := t.winner(self.history))}
+
+    def former_winners(self, tracks: Iterable[Track]) -> dict[Track, int]:
+        """The same for the metrics that the run has followed, but that ``tracks`` do not."""
+        current = {(track.metric, track.mode) for track in tracks if track.keep}
+        return self.winners(t for t in self.followed if (t.metric, t.mode) not in current)
+
+    def copy(self, **changes: Any) -> Catalog:
+        mutable = ("files", "scores", "inherited", "pins", "held", "links", "abandoned")
+        return replace(self, **{name: getattr(self, name).copy() for name in mutable} | changes)
+
     def for_next_save(self) -> Catalog:
-        """A copy, with what every save changes."""
-        catalog = self.copy()
-        catalog.pins |= {self.named} if self.named is not None else set()
-        catalog.serial, catalog.named = self.serial + 1, None
-        return catalog
+        """A copy, with the changes that every save makes."""
+        pins = self.pins | ({self.named} if self.named is not None else set())
+        return self.copy(serial=self.serial + 1, pins=pins, named=None)
+
+    def add(self, file: File) -> None:
+        self.links.pop(file.name, None)
+        self.files[file.name], self._history = file, None
+
+    def add_link(self, name: str, target: str) -> None:
+        self.remove(name)
+        self.links[name] = target
+
+    def remove(self, name: str) -> None:
+        self.links.pop(name, None)
+        if self.files.pop(name, None):
+            self._history = None
+
+    def add_damage(self, file: File, error: object) -> None:
+        self.add(replace(file, damage=str(error)))
+
+    def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        self.scores[step], self._history = {**self.scores.get(step, {}), **scores}, None
+
+    def forget_scores(self, step: int) -> None:
+        self.scores.pop(step, None)
+        self._history = None
+
+    def inherit(self, step: int, bests: Mapping[str, float]) -> None:
+        """Take in the best scores so far that a file from elsewhere holds."""
+        self.inherited[step], self._history = {**self.inherited.get(step, {}), **bests}, None
+
+    def pin(self, step: int) -> None:
+        self.pins.add(step)
+
+    def pin_at_next_save(self, step: int | None) -> None:
+        self.named = step
+
+    def hold(self, step: int, reason: str) -> None:
+        self.held.setdefault(step, reason)
+
+    def unpin(self, step: int, tracks: Iterable[Track]) -> None:
+        """Release a step from its pin, and from all that the core keeps it for but ``tracks``."""
+        ended = {track for track, best in self.former_winners(tracks).items() if best == step}
+        self.followed = tuple(track for track in self.followed if track not in ended)
+        self.pins.discard(step)
+        self.held.pop(step, None)
+        self.named = None if self.named == step else self.named
+
+    def adopt(self, steps: set[int]) -> None:
+        for file in list(self.files.values()):
+            if file.step in steps and file.role == "numbered":
+                self.add(replace(file, run=self.run))
 
     def follow(self, tracks: Iterable[Track]) -> None:
         """Put these tracks at the front of those that the run has followed."""
@@ -121,7 +214,10 @@ class Catalog:
                 unique.setdefault((track.metric, track.mode), track)
         self.followed = tuple(unique.values())
 
-    def go_back(self, last: int, abandoned: Iterable[str]) -> None:
+    def record_policy(self, policy: dict[str, Any], reasons: Mapping[int, Sequence[str]]) -> None:
+        self.policy, self.reasons = policy, reasons
+
+    def roll_back(self, last: int, abandoned: Iterable[str]) -> None:
         """Forget all that came after a step, and list the named files to be set aside."""
         for name in list(abandoned):
             file = self.files.pop(name)
@@ -133,60 +229,14 @@ class Catalog:
         self.held = {step: why for step, why in self.held.items() if step <= last}
         marked = {file.step for file in self.marked()}
         self.pins = {step for step in self.pins if step <= last or step in marked}
+        self._history = None
 
-    def dump(self) -> bytes:
-        body = json.dumps(
-            {
-                "run": self.run,
-                "serial": self.serial,
-                "policy": self.policy,
-                "pins": sorted(self.pins),
-                "held": self.held,
-                "followed": [asdict(track) for track in self.followed],
-                "files": [
-                    (f.name, f.role, f.step, f.size, f.folder, f.id, f.run, f.time)
-                    + ((f.mark, f.retried) if f.mark else ())
-                    for f in self.files.values()
-                    if not f.damage
-                ],
-                "scores": {step: held for step, held in self.scores.items() if held},
-                "inherited": self.inherited,
-                "reasons": self.reasons,
-                "replacing": sorted(self.replacing),
-            }
-        ).encode()
-        crc = crc32(body, FORMAT)  # Seeded, so that a damaged version is not taken for a newer one.
-        return b'{"format": %d, "crc32": %d, "index":\n%s\n}\n' % (FORMAT, crc, body)
+    def finish_rollback(self) -> None:
+        self.abandoned = {}
 
-    @classmethod
-    def parse(cls, data: bytes, name: object) -> Catalog | None:
-        """The catalog in an index, or None if that is damaged."""
-        try:
-            outer = json.loads(data)
-            version, index = outer["format"], outer["index"]
-            if outer["crc32"] != crc32(json.dumps(index).encode(), version):
-                return None
-            check_format(version, name)
-            last_tracks = index["policy"].get("names", {}).get("tracks", ())
-            followed = map(track_of, index.get("followed", last_tracks))
-            return cls(
-                run=index["run"],
-                serial=index["serial"],
-                files={row[0]: File(*row) for row in index["files"]},
-                scores={int(step): scores_of(m) for step, m in index["scores"].items()},
-                inherited={int(step): scores_of(m) for step, m in index["inherited"].items()},
-                pins=set(index["pins"]),
-                held={int(step): str(why) for step, why in index.get("held", {}).items()},
-                followed=tuple(track for track in followed if track.keep),
-                policy=index["policy"],
-                reasons={int(step): reasons for step, reasons in index["reasons"].items()},
-                replacing=frozenset(index.get("replacing", ())),
-            )
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
-            return None
-
-
-def track_of(stored: dict[str, Any]) -> Track:
-    """A track from the index, whose JSON has turned its tuples into lists."""
-    entries = (tuple(entry) if isinstance(entry, list) else entry for entry in stored["entries"])
-    return Track(**{**stored, "entries": tuple(entries)})
+    def catch_up_with(self, header: Header, *, indexed: bool) -> None:
+        """Take in what a save knew that the index has not heard of."""
+        self.serial, self._history = header.serial, None
+        self.scores.update(header.scores if header.mark else {**header.scores, header.step: {}})
+        self.held = {**header.held, **(self.held if indexed else {})}
+        self.pins = set(header.pins) | (self.pins if indexed else set())

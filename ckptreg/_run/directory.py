@@ -1,4 +1,4 @@
-"""The one writer of a run directory: commit a file, then name, notify and prune, in that order."""
+"""A run directory's one writer, and the order in which it changes the directory."""
 
 from __future__ import annotations
 
@@ -6,165 +6,151 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ckptreg._errors import (
-    ConfigError,
-    DirectoryBusyError,
-    NotFoundError,
-    StorageError,
-    listing,
-    logger,
-    warn,
-)
+from ckptreg._errors import ConfigError, DirectoryBusyError, StorageError, listing, logger, warn
 from ckptreg._policy.history import Checkpoint, History
-from ckptreg._policy.layout import Layout
-from ckptreg._policy.registry import Plugins
+from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import warn_if_score_stopped
-from ckptreg._run import names, pruning
-from ckptreg._run.catalog import INDEX, Catalog
-from ckptreg._run.draft import Draft, draft_marked, draft_save
+from ckptreg._run import aliases, pruning
+from ckptreg._run.catalog import Catalog
+from ckptreg._run.draft import Draft
 from ckptreg._run.files import Files
+from ckptreg._run.index import INDEX, read_index, write_index
 from ckptreg._run.position import Lineage, Position
-from ckptreg._run.scan import Scan, described, home_of
-from ckptreg._storage.store import TEMPORARY, Store
+from ckptreg._run.scan import Scan
+from ckptreg._storage.store import Ready, Store
 
 
 class Directory:
-    """A run directory under a policy. It is a reader, and takes no lock, until its first change.
+    """A run directory under a policy. It takes no lock until its first change.
 
     ``take_over`` is called if another writer in this process takes the directory. Without one,
-    this is a visitor, which never displaces a live writer.
+    this is a visitor, such as a command: it never displaces a live writer, and it leaves the run's
+    recorded policy as it is.
     """
 
     def __init__(
         self,
         store: Store,
-        plugins: Plugins,
-        layout: Layout,
+        policy: Policy,
         *,
         adopt: bool = False,
         take_over: Callable[[], None] | None = None,
         lineage: Lineage | None = None,
     ) -> None:
-        self.store, self.layout, self.plugins = store, layout, plugins
-        self.files = Files(store, layout, plugins, adopt)
-        self.tracks = self.files.tracks
-        self.position = Position()
-        self.lineage = lineage or Lineage()
-        self._take_over = take_over
-        self._has_saved = False
-        self._told_gone: set[str] = set()
-        self._claimed = False
-        self._writing = False  # Whether memory knows all that has been done to the directory.
-        self._listed: set[str] = set()  # The names in the index as it is stored.
-        self.scan = self.refresh()
+        self.store, self.policy, self._take_over = store, policy, take_over
+        self.files = Files(store, policy, Catalog(store.locate()), adopt)
+        self.position = Position(lineage or Lineage())
+        self._scan: Scan | None = None
+        self._claimed = self._has_saved = self._has_catalog = False
+        self._catalog_is_current = False  # False until the first claim, and after a failed change.
+        self._indexed_names: set[str] = set()
+        self._reported_gone: set[str] = set()
+
+    @property
+    def scan(self) -> Scan:
+        """The last look at the directory. The first is taken when it is needed."""
+        return self._scan or self.refresh()
 
     @property
     def catalog(self) -> Catalog:
+        if not self._has_catalog:
+            self.refresh()
         return self.files.catalog
 
     @property
     def history(self) -> History:
-        return self.files.history
+        return self.catalog.history
 
     def refresh(self) -> Scan:
         """Look at the directory again."""
-        damaged = [file for file in self.catalog.files.values() if file.damage]
-        before = None
-        while True:
-            known = self.catalog if self._writing else None
-            self.scan = Scan(self.store, self.layout, self.tracks, known)
-            # What took a missed file's place must be found, unless no writer is the cause.
-            seen = (self.scan.missed, self.scan.catalog.serial)
-            if not self.scan.missed or seen == before:
+        known = self.files.catalog if self._catalog_is_current else None
+        scan = Scan(self.store, self.policy, known)
+        # If a live writer has removed a file, whatever took its place has to be found too. If two
+        # looks in a row miss the same files, no writer is the cause.
+        while scan.missed:
+            previous, scan = scan, Scan(self.store, self.policy, known)
+            if (scan.missed, scan.catalog.serial) == (previous.missed, previous.catalog.serial):
                 break
-            before = seen
-        if not self._writing:
-            self._listed = set(self.scan.listed)
-        catalog = self.scan.catalog
+        if not known:
+            self._indexed_names = set(scan.index.files)
         # A scan reads no tensors, so it would forget the damage that a load has found in them.
-        for file in damaged:
-            if (now := catalog.files.get(file.name)) and now.fingerprint == file.fingerprint:
-                catalog.files[file.name] = file
-        self._apply_position(catalog)
-        return self.scan
+        for file in (file for file in self.files.catalog.files.values() if file.damage):
+            if (now := scan.catalog.files.get(file.name)) and now.fingerprint == file.fingerprint:
+                scan.catalog.add(file)
+        self.position.apply_to(scan.catalog)
+        self._scan = scan
+        self.use(scan.catalog)
+        return scan
 
-    def release(self) -> None:
-        self._claimed = self._writing = False
-        self.store.release()
+    def use(self, catalog: Catalog) -> None:
+        """Go by this catalog. A rank other than 0 is given rank 0's, and never looks for itself."""
+        self.files.catalog, self._has_catalog = catalog, True
+
+    def look_afresh(self) -> None:
+        """Forget all earlier looks, and so any damage that they found."""
+        self._scan, self._has_catalog, self._catalog_is_current = None, False, False
+        self.files.catalog = Catalog(self.store.locate())
 
     def resumed_at(
         self, step: int | None, *, inherited: dict[str, float] | None = None, pin: bool = False
     ) -> None:
-        """The next save follows this step. ``inherited`` are its best scores, if from elsewhere."""
-        self.position = Position(step, elsewhere=inherited is not None, named=step if pin else None)
+        """Have the next save follow a step. One from elsewhere brings ``inherited`` bests."""
+        position = Position(self.position.lineage, step, inherited is not None)
+        position.named = step if pin else None
         if step is not None and inherited:
-            self.position.inherited = {step: inherited}
-        self._apply_position(self.catalog)
+            position.inherited = {step: inherited}
+        position.apply_to(self.catalog)
+        self.position = position
 
-    def warn_of_gone(self, gone: Iterable[str], consequence: str) -> None:
-        """Say, once, that files which the last look expected are not there."""
-        if untold := [name for name in gone if name not in self._told_gone]:
-            self._told_gone.update(untold)
-            where = self.store.locate()
-            warn(f"Checkpoints that {where} had are gone: {listing(untold)}. {consequence}")
-
-    def _apply_position(self, catalog: Catalog) -> None:
-        catalog.named = self.position.named
-        catalog.inherited.update(self.position.inherited)
-        self.files.use(catalog)
-
-    def draft(self, step: int, metrics: Mapping[str, float], *, only_if_best: bool) -> Draft:
-        """Work out a save, once the directory is claimed."""
-        draft = draft_save(
-            self.files, self.position, self.lineage, step, metrics, only_if_best=only_if_best
+    def claim(self) -> None:
+        """Become the writer, or check that this still is, and look at the directory."""
+        self.store.claim(self._take_over)
+        self._claimed = True
+        scan, attempt = self.refresh(), self.position.attempt
+        if attempt and any(file.id == attempt.id for file in self.catalog.files.values()):
+            self.position.advance_to(attempt)
+        if not self._catalog_is_current:
+            for name in scan.leftovers:
+                self.store.delete(name)
+            # Finish an interrupted rollback first, because the next index write erases its traces.
+            if self.catalog.abandoned:
+                with self._changing():
+                    self._update_names()
+        self._catalog_is_current = True
+        self.warn_of_gone(
+            scan.gone,
+            "The latest and best names now go by the files that are left. If the directory was "
+            "moved, the run goes on in a new one of the old name.",
         )
-        draft.header.home = home_of(self.store)
-        return draft
 
-    def marked(self, draft: Draft, reason: str) -> Draft:
-        """The same save as a marked one, which may have another name. Nothing is written."""
-        return draft_marked(self.files, self.lineage, draft, reason)
+    def release(self) -> None:
+        self._claimed = self._catalog_is_current = False
+        self.store.release()
 
-    def note(self, draft: Draft) -> None:
-        """Keep the scores of a step that turned out not to need a file."""
-        step, catalog = draft.header.step, draft.catalog
-        if step in self.position.marked:
-            return
-        # Only a new file may push old ones aside, or take the scores of one from an earlier run.
-        if catalog.abandoned or (self.position.step != step and self.history.at(step)):
-            self.position.scores[step] = draft.header.metrics
-            self.position.step = draft.header.follows
-            return
-        with self._changing():
-            self._take_on(replace(catalog, files=self.catalog.files))
-            self.position.step = step
-
-    def commit(self, draft: Draft, write: Callable[[str], None], *, folder: bool) -> Checkpoint:
-        """Have ``write`` put the file under a name, and do all that follows from it."""
-        file, step = replace(draft.file, folder=folder), draft.header.step
+    def commit(self, draft: Draft, ready: Ready) -> Checkpoint:
+        """Write a drafted checkpoint, and then name it, tell the plugins and prune."""
+        file, position = replace(draft.file, folder=ready.is_folder), self.position
         self.store.claim(self._take_over)
         self._has_saved = True
-        was_diverged = any(marked in self.lineage for marked in self.catalog.marked_since_newest())
+        was_diverged = any(old in position.lineage for old in self.catalog.marked_since_newest())
         with self._changing():
-            self.files.prepare_for(draft, folder=folder)
-            self._announce(file.name)
-            self.position.attempt = file
-            self.lineage.saves.add((step, file.id))
-            write(file.name)
-            self._take_on(draft.catalog)
-            if self.layout.match(file.name):  # A marked file may have gone into a subfolder.
+            self.files.make_way_for(file, draft.catalog)
+            self._prepare_index_for(file.name)
+            position.begin_writing(file)
+            self.store.publish(file.name, ready)
+            self.use(draft.catalog)
+            if self.policy.layout.match(file.name):  # A marked file may be in a subfolder.
                 self.files.add(file)
-            self.position.advance_to(file)
+            position.advance_to(file)
             if file.mark:
                 pruning.prune_marked(self.files, file.name)
             else:
-                self.lineage.left_out = {}
-                self._settle()
-                checkpoint = self._notify(step)
-                pruning.prune(self.files)
+                self._update_names()
+                checkpoint = self._notify(draft.header.step)
+                self._prune()
         if not file.mark:
-            warn_if_score_stopped(self.tracks, self.catalog.scores, self.history)
+            warn_if_score_stopped(self.policy.tracks, self.catalog.scores, self.history)
             return checkpoint
         (logger.warning if was_diverged else warn)(
             f"{draft.checkpoint.path} is marked: {file.mark}. It replaces no sound checkpoint, and "
@@ -172,181 +158,156 @@ class Directory:
         )
         return draft.checkpoint
 
-    def _take_on(self, catalog: Catalog) -> None:
-        """Go on with a draft's catalog, which has the pin that a resume by name called for."""
-        self.files.use(catalog)
-        self.position.named = None
+    def record_unsaved_metrics(self, draft: Draft) -> None:
+        """Keep the scores of a step that turned out not to need a file."""
+        step, position = draft.header.step, self.position
+        if step in position.marked:
+            return
+        # Only a new file may push old ones aside, or take the scores of one from an earlier run.
+        if draft.catalog.abandoned or (position.step != step and self.history.at(step)):
+            position.scores[step], position.step = draft.header.metrics, draft.header.follows
+            return
+        with self._changing():
+            self.use(draft.catalog.copy(files=self.catalog.files))
+            position.step, position.named = step, None
 
-    def record(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Add late scores to a checkpoint, and do all that follows from them."""
+    def record_metrics(self, step: int, scores: Mapping[str, float]) -> None:
+        """Add late scores to a checkpoint, and then name, notify and prune as after a save."""
         self.claim()
-        if step in self.position.marked or self._is_marked(step):
+        if step in self.position.marked or any(f.step == step for f in self.catalog.marked()):
             logger.info("Step %d is marked, so its scores do not count", step)
             return
         self._require(step)
-        before = self.files.winners()
+        before = self.catalog.winners(self.policy.tracks).items()
         with self._changing():
-            self.files.score(step, metrics)
+            self.catalog.add_scores(step, scores)
             self._write_index()  # Before any file is replaced or deleted on the strength of it.
-            self._settle()
-            if any(
-                now == step != was for now, was in zip(self.files.winners(), before, strict=True)
-            ):
+            self._update_names()
+            if step in dict(self.catalog.winners(self.policy.tracks).items() - before).values():
                 self._notify(step)
-            pruning.prune(self.files)
+            self._prune()
 
-    def pin(self, step: int, *, pinned: bool) -> None:
-        """Pin a step, or release it from its pin and from all that the core holds it for."""
+    def pin(self, step: int) -> None:
         self.claim()
-        catalog = self.catalog
-        if pinned or not catalog.is_protected(step):
+        self._require(step)
+        with self._changing():
+            self.catalog.pin(step)
+
+    def unpin(self, step: int) -> None:
+        self.claim()
+        if not self.catalog.is_protected(step):
             self._require(step)
         with self._changing():
-            if pinned:
-                catalog.pins = catalog.pins | {step}
-                return
-            catalog.pins = catalog.pins - {step}
-            catalog.held = {held: why for held, why in catalog.held.items() if held != step}
-            ended = {track for track, best in self.files.former_winners().items() if best == step}
-            catalog.followed = tuple(track for track in catalog.followed if track not in ended)
-            self.lineage.left_out = {k: v for k, v in self.lineage.left_out.items() if k[0] != step}
-            if step == self.position.named:
-                self.position.named = catalog.named = None
+            self.catalog.unpin(step, self.policy.tracks)
+            self.position.release(step)
 
     def adopt(self, steps: set[int]) -> None:
         self.claim()
         with self._changing():
-            for name, file in self.catalog.files.items():
-                if file.step in steps and file.role == "numbered":
-                    self.catalog.files[name] = replace(file, run=self.catalog.run)
+            self.catalog.adopt(steps)
 
     def verdicts(self) -> list[Verdict]:
-        judged = pruning.judge(self.files) + pruning.judge_marked(self.files)
-        return sorted(judged, key=lambda verdict: verdict.checkpoint.step)
+        if not self._has_catalog:
+            self.refresh()
+        return pruning.judge(self.files)
 
     def prune(self) -> None:
         """Apply the policy now, with no save."""
         self.claim()
         with self._changing():
-            pruning.verify_newest(self.files)
-            pruning.prune(self.files, now=True)
+            self._prune()
 
-    def tidy(self) -> None:
+    def repair(self) -> None:
         """Finish what a dead writer left undone, unless a writer is at work.
 
-        Only under the policy that the index records: a reader with another must change no name.
+        A reader with another policy than the run's must change no name, so it does nothing.
         """
-        ours = any(file.run == self.catalog.run for file in self.catalog.files.values())
-        same = not self.scan.indexed or self.catalog.policy.get("names") == self._policy()["names"]
-        whole = not (
-            self.scan.newest_gone or any(file.damage for file in self.catalog.files.values())
-        )
-        repair = ours and same and whole and (self._leftovers() or names.are_stale(self.files))
-        claimed = self._claimed
+        scan, catalog, was_claimed = self.scan, self.catalog, self._claimed
+        ours = any(file.run == catalog.run for file in catalog.files.values())
+        same = not scan.indexed or catalog.policy.get("names") == self.policy.describe()["names"]
+        whole = not (scan.newest_gone or any(file.damage for file in catalog.files.values()))
+        if not (ours and same and whole and (scan.leftovers or aliases.are_stale(self.files))):
+            return
         try:
-            if repair and self.store.is_free():
+            if self.store.is_free():
                 self.claim()
                 with self._changing():
-                    self._settle()
+                    self._update_names()
         except DirectoryBusyError:
-            return  # A writer has come since, and it tidies.
+            logger.debug("A writer has come to %s, and will repair it", catalog.location)
         except StorageError as error:  # The state is loaded, and a full disk must not undo that.
             warn(f"The resume stands, but tidying up is left to the next save. {error}")
         finally:
-            if self._claimed and not claimed:
+            if self._claimed and not was_claimed:
                 self.release()
 
-    def claim(self) -> None:
-        """Become the writer, or check that this still is, and look at the directory."""
-        self.store.claim(self._take_over)
-        self._claimed, first = True, not self._writing
-        self.refresh()
-        attempt = self.position.attempt
-        if attempt and any(file.id == attempt.id for file in self.catalog.files.values()):
-            self.position.advance_to(attempt)
-        if first:
-            for name in self._leftovers():
-                self.store.delete(name)
-            # Now, since the next index will no longer show that a going back was cut off.
-            if self.catalog.abandoned:
-                with self._changing():
-                    self._settle()
-        self._writing = True
-        self.warn_of_gone(
-            self.scan.gone,
-            "The latest and best names now go by the files that are left. If the directory was "
-            "moved, the run goes on in a new one of the old name.",
-        )
-
-    def _announce(self, name: str) -> None:
-        """Prepare the stored index for a kill between a new file and the index's next update."""
-        if INDEX not in self.scan.items:  # A file with no index would pass for a sign of its loss.
-            self._write_index()
-        if name not in self._listed and name not in self.catalog.links.values():
-            return
-        # The index knows a file by name and size, so it must hear that the name gets a new one.
-        if (index := self._stored_index()) is None:
-            self._write_index()
-            index = self.catalog
-        self.store.write(INDEX, [replace(index, replacing=index.replacing | {name}).dump()])
-
-    def _stored_index(self) -> Catalog | None:
-        try:
-            return Catalog.parse(self.store.read(INDEX), self.store.locate(INDEX))
-        except NotFoundError:
-            return None
-
-    def _leftovers(self) -> list[str]:
-        return [
-            name for name in self.scan.items if name.startswith(TEMPORARY)
-        ] + self.scan.unfinished
+    def warn_of_gone(self, gone: Iterable[str], consequence: str) -> None:
+        """Say, once, that files which the last look expected are not there."""
+        if names := [name for name in gone if name not in self._reported_gone]:
+            self._reported_gone.update(names)
+            where = self.store.locate()
+            warn(f"Checkpoints that {where} had are gone: {listing(names)}. {consequence}")
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
+        """Store the index once the change is done."""
         try:
             yield
             self._write_index()
         except BaseException:
-            self._writing = False  # The disk, not memory, now says how far the change got.
+            self._catalog_is_current = False  # Only the disk can now say how far the change got.
             raise
 
-    def _settle(self) -> None:
-        abandoned = [name for name, file in self.catalog.abandoned.items() if not file.mark]
-        folder = self.files.set_aside_abandoned()
-        if abandoned:
-            warn(
-                f"The run has gone back, so {listing(abandoned)} now "
-                f"{'are' if abandoned[1:] else 'is'} in {folder}. Nothing there is deleted, ranked "
-                "or resumed. To carry on from the newest checkpoint, resume with no source."
-            )
-        names.update(self.files)
-        self.files.aside = None
+    def _prepare_index_for(self, name: str) -> None:
+        """Make the stored index safe against a kill between a new file and its next update."""
+        if INDEX not in self.scan.items:  # A file with no index would pass for a sign of its loss.
+            self._write_index()
+        if name in self._indexed_names or name in self.catalog.links.values():
+            # The index knows a file by name and size, so it must hear that the name gets a new one.
+            if (index := read_index(self.store)) is None:  # It is damaged.
+                self._write_index()
+                index = self.catalog
+            write_index(self.store, index.copy(replacing=index.replacing | {name}))
+
+    def _update_names(self) -> None:
+        self.files.set_aside_abandoned()
+        aliases.update(self.files)
+        self.files.end_change()
 
     def _notify(self, step: int) -> Checkpoint:
         checkpoint = self.history.at(step)
         assert checkpoint is not None
-        self.plugins.notify("after_save", checkpoint=checkpoint, history=self.history)
+        self.policy.plugins.hook.after_save(checkpoint=checkpoint, history=self.history)
         return checkpoint
 
+    def _prune(self) -> None:
+        judged = pruning.prune(self.files, now=self._take_over is None)
+        policy = self.policy.describe()
+        if self._take_over and (self._has_saved or self.catalog.policy == policy):
+            reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}
+            self.catalog.record_policy(policy, reasons)
+
     def _require(self, step: int) -> None:
-        if self.history.at(step) is None and not self._is_marked(step):
+        if step not in self.catalog.files_by_step():
             raise ConfigError(
                 f"{self.store.locate()} has no checkpoint of step {step!r}; the newest are "
                 f"{listing(c.step for c in reversed(self.history))}. For a step that was not "
                 "saved, use save(step, metrics, only_if_best=True)."
             )
 
-    def _is_marked(self, step: int) -> bool:
-        return any(file.step == step for file in self.catalog.marked())
-
-    def _policy(self) -> dict[str, object]:
-        return {"names": described(self.layout, self.tracks), "plugins": list(self.plugins.by_name)}
-
     def _write_index(self) -> None:
-        # A process that only scores or pins may have other plugins than the run, or none.
-        if self._has_saved or not self.catalog.policy:
-            self.catalog.policy = self._policy()
-        self.catalog.follow(self.tracks)
-        self.store.write(INDEX, [self.catalog.dump()])
-        self._listed = set(self.catalog.files)
-        self.position.inherited = {}
+        catalog = self.catalog
+        if self._take_over:
+            catalog.follow(self.policy.tracks)
+            # A process that only scores or pins may have other plugins than the run, or none.
+            if self._has_saved or not catalog.policy:
+                catalog.record_policy(self.policy.describe(), catalog.reasons)
+        elif not catalog.policy:
+            # A visitor has only guessed the layout, so the run's first writer has to read other
+            # programs' files for itself.
+            ours = {name: file for name, file in catalog.files.items() if file.id}
+            if not (ours or catalog.pins or INDEX in self.scan.items):
+                return
+            catalog = catalog.copy(files=ours, inherited={})
+        write_index(self.store, catalog)
+        self._indexed_names, self.position.inherited = set(catalog.files), {}

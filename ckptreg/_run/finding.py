@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from ckptreg._errors import (
     ConfigError,
@@ -13,23 +15,68 @@ from ckptreg._errors import (
     warn,
 )
 from ckptreg._formats.locate import TORCH_SUFFIXES
+from ckptreg._policy.layout import Layout
+from ckptreg._policy.policy import Policy
+from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
-from ckptreg._run.scan import best_owners
-from ckptreg._storage.sources import is_url
+from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, open_in, store_at
+
+
+def find_latest(
+    directory: Source,
+    *,
+    plugins: Iterable[PluginSpec] = (),
+    layout: Layout | None = None,
+    storage_options: StorageOptions = None,
+) -> Path | str | None:
+    """Find a run's newest sound checkpoint, and verify it. Nothing is changed.
+
+    A damaged or marked one is passed over with a warning.
+
+    Args:
+        directory: The run's directory: a path or a URL.
+        plugins: The run's plugins, if one of them offers its layout.
+        layout: The files' names, if not the plugins' or the default.
+        storage_options: For fsspec, where the directory is a URL.
+
+    Returns:
+        The checkpoint's path, or None if the run has none.
+
+    Raises:
+        CorruptCheckpointError: Every checkpoint is damaged.
+        DivergedError: Every checkpoint is marked.
+    """
+    run = Directory(store_at(directory, storage_options), Policy.of(plugins, layout))
+    return verified(newest_sound, run)
+
+
+def verified(find: Callable[[Directory], File | None], run: Directory) -> Path | str | None:
+    """The path of the first file that ``find`` gives and whose every byte is sound."""
+    while file := find(run):
+        try:
+            with open_in(run.store, file.name, folder=file.folder) as contents:
+                contents.verify()
+        except (CorruptCheckpointError, NotFoundError) as error:
+            # If a live writer has moved on, the next look has neither the file nor its damage.
+            run.catalog.add_damage(file, error)
+        else:
+            warn_of_fallback(run, file)
+            return run.store.locate(file.name)
+    return None
 
 
 def newest_sound(directory: Directory) -> File | None:
     """The newest file that is not marked, nor known to be damaged. None only if there is none."""
-    scan, where = directory.refresh(), directory.store.locate()
-    files = list(reversed(directory.catalog.firsts().values()))
+    scan, where, layout = directory.refresh(), directory.store.locate(), directory.policy.layout
+    files = list(reversed(directory.catalog.primary_files().values()))
     # A best file that leaves out the optimizer is the last resort, however new it is.
-    files.sort(key=lambda file: file.role == "best" and bool(directory.layout.best_omits))
+    files.sort(key=lambda file: file.role == "best" and bool(layout.best_omits))
     if files:
         return files[0]
     if damage := [file.damage for file in directory.catalog.files.values() if file.damage]:
         lines = "\n".join(f"  {line}" for line in damage[:8])
-        directory.catalog.files.clear()  # The next call looks again: one may have been restored.
+        directory.look_afresh()  # The next call looks again: one may have been restored.
         raise CorruptCheckpointError(
             f"No checkpoint in {where} is sound:\n{lines}\nRestore one from a copy or, to start "
             "afresh, move them out of the directory."
@@ -43,17 +90,15 @@ def newest_sound(directory: Directory) -> File | None:
     if scan.strays:
         raise ConfigError(
             f"{where} has the checkpoints {listing(scan.strays)}, saved under another layout than "
-            f"{directory.layout.numbered!r}. List the plugins that wrote them, or name one as the "
+            f"{layout.numbered!r}. List the plugins that wrote them, or name one as the "
             "source."
         )
-    others = sorted(
-        n for n in scan.items if n.endswith(TORCH_SUFFIXES) and not directory.layout.match(n)
-    )
+    others = sorted(n for n in scan.items if n.endswith(TORCH_SUFFIXES) and not layout.match(n))
     if scan.gone:
         directory.warn_of_gone(scan.gone, "The run starts from the beginning.")
     elif others:
         warn(
-            f"{where} has {listing(others)} but nothing like {directory.layout.numbered!r}, so the "
+            f"{where} has {listing(others)} but nothing like {layout.numbered!r}, so the "
             "run starts from the beginning. To resume one of those, name it as the source."
         )
     return None
@@ -73,32 +118,32 @@ def newest_to_resume(directory: Directory) -> File | None:
     return file
 
 
-def named(directory: Directory, source: str, *, is_best: bool) -> File | None:
+def named(directory: Directory, source: Source) -> File | None:
     """The file of this directory that a source names, or None if that is somewhere else."""
     directory.refresh()
-    catalog = directory.catalog
-    if is_best:
+    if source == "best":
         return _best(directory)
+    source = as_text(source)
     real = str if is_url(source) else lambda path: os.path.realpath(os.path.expanduser(path))
     folder, name = os.path.split(real(source.rstrip("/")))
     if folder != real(str(directory.store.locate())):
         return None
-    file = catalog.files.get(name)
+    file = directory.catalog.files.get(name)
     return file if file and not file.damage else None
 
 
 def _best(directory: Directory) -> File:
-    catalog, layout = directory.catalog, directory.layout
-    steps = catalog.firsts()
-    tracks = best_owners(layout, directory.tracks) or directory.tracks
+    catalog, policy = directory.catalog, directory.policy
+    steps, tracks = catalog.primary_files(), policy.named_tracks() or policy.tracks
+    best = catalog.history.best(tracks[0].metric, tracks[0].mode) if tracks else None
     for name in [*catalog.links, *catalog.files]:
-        file = catalog.files.get(catalog.links.get(name, name))
-        if file and not file.mark and (match := layout.match(name)) and match.role == "best":
-            if file.damage and (file.step is None or file.step not in steps):
+        file, match = catalog.resolve(name), policy.layout.match(name)
+        if file and not file.mark and match and match.role == "best":
+            if file.damage and file.step not in steps:
                 raise CorruptCheckpointError(file.damage)
-            if not (tracks and directory.history.best(tracks[0].metric, tracks[0].mode)):
+            if not best:  # With no scores to go by, the best name decides.
                 return steps[file.step or 0]
-    if tracks and (best := directory.history.best(tracks[0].metric, tracks[0].mode)):
+    if best:
         return steps[best.step]
     raise NotFoundError(
         f"{directory.store.locate()} has no best checkpoint. That takes a plugin such as "

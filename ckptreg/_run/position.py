@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass, field
 
-from ckptreg._run.catalog import File
+from ckptreg._run.catalog import Catalog, File
 
 # A checkpoint's step and the id of its save. Other programs' files have no id.
 SaveKey = tuple[int | None, str | None]
@@ -29,11 +30,25 @@ class Lineage:
         self.saves, self.left_out = {save}, {save: left_out} if left_out else {}
 
 
+_LINEAGES: dict[int, Lineage] = {}  # By `id`, since state objects need not be hashable.
+
+
+def lineage_of(model: object) -> Lineage:
+    """A live object's lineage, by which a new ``Checkpointer`` knows that it continues a run."""
+    if not type(model).__weakrefoffset__:  # Its end cannot be noticed, and its id may be reused.
+        return Lineage()
+    if id(model) not in _LINEAGES:
+        _LINEAGES[id(model)] = Lineage()
+        weakref.finalize(model, _LINEAGES.pop, id(model), None)
+    return _LINEAGES[id(model)]
+
+
 @dataclass
 class Position:
     """Where this writer is in the run, and what it knows that the index does not yet.
 
     Attributes:
+        lineage: That of the model which it saves.
         step: The step that it last resumed or saved.
         elsewhere: Whether that step was resumed from outside this directory.
         scores: Those of unsaved steps, which count once the next file is written.
@@ -43,6 +58,7 @@ class Position:
         attempt: A save that failed, perhaps with its file already in place.
     """
 
+    lineage: Lineage
     step: int | None = None
     elsewhere: bool = False
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -51,12 +67,29 @@ class Position:
     marked: set[int] = field(default_factory=set)
     attempt: File | None = None
 
+    def apply_to(self, catalog: Catalog) -> None:
+        """Tell a catalog that comes from the index what only this writer knows."""
+        catalog.pin_at_next_save(self.named)
+        for step, bests in self.inherited.items():
+            catalog.inherit(step, bests)
+
+    def release(self, step: int) -> None:
+        """Drop the reasons for which the next save would pin or hold a step."""
+        self.named = None if self.named == step else self.named
+        left_out = self.lineage.left_out
+        self.lineage.left_out = {save: names for save, names in left_out.items() if save[0] != step}
+
+    def begin_writing(self, file: File) -> None:
+        self.attempt = file
+        self.lineage.saves.add((file.step, file.id))
+
     def advance_to(self, file: File) -> None:
         """Take note that a save's file is in place. A marked one is not a step of the run."""
         assert file.step is not None
-        self.attempt = None
+        self.attempt = self.named = None
         if file.mark:
             self.marked.add(file.step)
         else:
             self.marked.discard(file.step)
+            self.lineage.left_out = {}
             self.step, self.scores, self.elsewhere = file.step, {}, False

@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
 from ckptreg._formats.contents import reading
 from ckptreg._formats.sharded import MANIFEST
 from ckptreg._formats.stored import StoredTensor
-from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout, Match
+from ckptreg._policy.policy import Policy
 from ckptreg._policy.scores import get_entry, read_bests
-from ckptreg._run.catalog import INDEX, Catalog, File
+from ckptreg._run.catalog import Catalog, File
 from ckptreg._run.header import Header, header_of
+from ckptreg._run.index import INDEX, read_index
 from ckptreg._storage.sources import no_manifest, open_in
-from ckptreg._storage.store import Item, Store
+from ckptreg._storage.store import TEMPORARY, Item, Store
 
 _OUR_PART = re.compile(r"[0-9a-f]{12}_\d+\.distcp")
 
 
 def home_of(store: Store) -> str:
-    """A mark of the directory that a file was written in, which does not give its path away."""
+    """A hash that identifies the directory a file was written in, without giving its path away."""
     return hashlib.sha256(ascii(str(store.locate())).encode()).hexdigest()[:16]
 
 
 def stored_step(data: Any, layout: Layout) -> int | None:
-    """The step that somebody else's file holds where the layout would put it."""
+    """The step that another program's file holds where the layout would put it."""
     step = get_entry(data, layout.step_key) if layout.step_key else None
     if isinstance(step, StoredTensor):
         step = step.integer()
@@ -39,70 +39,60 @@ def stored_step(data: Any, layout: Layout) -> int | None:
     return int(step) if whole and step is not None else None
 
 
-def best_owners(layout: Layout, tracks: Sequence[Track]) -> list[Track]:
-    """The tracks that have a best name."""
-    kept: dict[str, Track] = {}
-    for track in tracks:
-        if track.keep and layout.best:
-            kept.setdefault(track.metric, track)
-    return list(kept.values())[: None if "{metric}" in (layout.best or "") else 1]
+class _Found(NamedTuple):
+    """A file that has been opened, with the best scores so far that it holds."""
 
-
-def described(layout: Layout, tracks: Sequence[Track]) -> Any:
-    """The part of a policy that decides names, as the index stores it."""
-    return json.loads(json.dumps({"layout": asdict(layout), "tracks": [*map(asdict, tracks)]}))
+    file: File
+    header: Header | None
+    bests: dict[str, float]
 
 
 class Scan:
     """One look at a directory.
 
-    ``known`` is a writer's own catalog, which nothing but a person can have outdated. Without
-    one, the index is a hint: a crash may have come between a file and its entry.
-    ``missed`` has the listed names that could not be opened, as when a writer is removing them.
-    ``gone`` has the run's newest and best files that are no longer there, with their steps.
+    ``known`` is a writer's own catalog, which only a person can have outdated. Without one, the
+    index is just a hint, since a crash may have come between a file and its entry there.
+
+    Attributes:
+        items: The directory's listing.
+        index: What was known beforehand; an empty catalog if ``indexed`` is false.
+        catalog: What is known now.
+        leftovers: The names of writes that never finished.
+        gone: The run's newest and best files that are no longer there, with their steps.
+        missed: The names that could not be opened, as when a writer is removing them.
     """
 
-    def __init__(
-        self, store: Store, layout: Layout, tracks: Sequence[Track], known: Catalog | None = None
-    ) -> None:
-        self._store, self._layout, self._tracks = store, layout, tracks
+    def __init__(self, store: Store, policy: Policy, known: Catalog | None = None) -> None:
+        self._store, self._policy, self._layout = store, policy, policy.layout
         self.items = store.list()
+        self.leftovers = [name for name in self.items if name.startswith(TEMPORARY)]
         self.missed: set[str] = set()
+        self._new: list[_Found] = []
+
         index = known or self._read_index()
         self.indexed = index is not None
-        index = index or Catalog()
-        self.listed = index.files
-        self.catalog = replace(
-            index, files={}, links={}, tracks=tuple(tracks), replacing=frozenset()
-        )
-        self.unfinished: list[str] = []
-        self._new: list[tuple[File, Header | None, dict[str, float]]] = []
-        # Which best scores others' files hold depends on the tracks that they are read for.
-        self._retracked = (
-            known.tracks != self.catalog.tracks
-            if known
-            else self.catalog.policy.get("names") != described(layout, tracks)
-        )
-        trusted = self._trusted(index.replacing, writer=known is not None)
-        self.catalog.files.update(trusted)
-        self._look_at_all(name for name in self.items if name not in trusted)
-        run, serial = self.catalog.run, self.catalog.serial
-        if any(h and h.run == run and h.serial > serial + 1 for _, h, _ in self._new):
-            self._look_at_all(trusted)  # The index is older than one crash explains.
+        self.index = index = index or Catalog(store.locate())
+        # Which best scores other programs' files hold depends on the tracks they are read for.
+        self._retracked = not known and index.policy.get("names") != policy.describe()["names"]
+        trusted = self._trusted_files(writer=known is not None)
+        self.catalog = index.copy(files=dict(trusted), links={}, replacing=frozenset())
+
+        self._look_at(name for name in self.items if name not in trusted)
+        if any(h and h.run == index.run and h.serial > index.serial + 1 for _, h, _ in self._new):
+            self._look_at(trusted)  # The index is older than one crash explains.
         if not self.indexed:
             self._recognise_run()
-        for file, header, bests in sorted(self._new, key=self._age):
-            self._learn(file, header, bests)
+        for found in sorted(self._new, key=_order_of_writing):
+            self._learn_from(found)
         if not self.indexed:
             self._hold_all()
-        # A listing can be older than the index, so this too calls for a second look.
-        self.gone = self._gone(index) if self.catalog.serial == serial or not self.indexed else {}
-        self.missed.update(self.gone)
+        self.gone = self._find_gone()
+        self.missed.update(self.gone)  # The listing may just be older than the index.
 
     @property
     def strays(self) -> list[str]:
         """Files that the index lists and that exist, but that this layout has no name for."""
-        return [name for name in self.listed if name in self.items and not self._layout.match(name)]
+        return [n for n in self.index.files if n in self.items and not self._layout.match(n)]
 
     @property
     def newest_gone(self) -> list[str]:
@@ -110,82 +100,63 @@ class Scan:
         newest = max((file.step or 0 for file in self.catalog.files.values()), default=-1)
         return [name for name, step in self.gone.items() if step > newest]
 
-    def _gone(self, index: Catalog) -> dict[str, int]:
-        catalog = self.catalog
-        if not self.indexed:
-            absent = sorted(set(catalog.links.values()) - self.items.keys())
-            return {name: m.step or 0 for name in absent if (m := self._layout.match(name))}
-        if self.listed.keys() <= catalog.files.keys():
-            return {}
-        had = index.firsts()
-        ranked = History(Checkpoint(step, index.scores.get(step, {})) for step in had)
-        bests = (track.winner(ranked) for track in index.followed)
-        steps = {*list(had)[-1:], *(best.step for best in bests if best)}
-        steps -= {file.step for file in catalog.files.values()}
-        return {had[s].name: s for s in sorted(steps) if self._layout.match(had[s].name)}
-
     def _read_index(self) -> Catalog | None:
-        if INDEX not in self.items:
-            return None
-        try:
-            index = Catalog.parse(self._store.read(INDEX), self._store.locate(INDEX))
-        except NotFoundError:
-            return None
-        if index is None:
+        index = read_index(self._store) if INDEX in self.items else None
+        if index is None and INDEX in self.items:
             warn(f"{self._store.locate(INDEX)} is damaged, and is rebuilt from the checkpoints.")
         return index
 
-    def _trusted(self, replacing: Container[str], *, writer: bool) -> dict[str, File]:
+    def _trusted_files(self, *, writer: bool) -> dict[str, File]:
         """The files that need not be opened. An unfinished change may have replaced the others."""
-        newest = max((file.step or 0 for file in self.listed.values()), default=0)
+        index = self.index
+        newest = max((file.step or 0 for file in index.files.values()), default=0)
         return {
             name: file
-            for name, file in self.listed.items()
+            for name, file in index.files.items()
             if (item := self.items.get(name))
             and (file.size, file.folder, None) == (item.size, item.folder, item.target)
-            and not (self._retracked and file.run != self.catalog.run)
-            and name not in replacing
+            and not (self._retracked and file.run != index.run)
+            and name not in index.replacing
             and (
                 writer
                 or (file.role == "numbered" and file.step != newest and self._layout.match(name))
             )
         }
 
-    def _look_at_all(self, names: Iterable[str]) -> None:
+    def _look_at(self, names: Iterable[str]) -> None:
         for name in names:
-            if name not in self.catalog.abandoned and (match := self._layout.match(name)):
-                self._look_at(name, self.items[name], match)
+            item, match = self.items[name], self._layout.match(name)
+            if match is None or name in self.catalog.abandoned:
+                continue
+            if item.target is not None and (item.target in self.items or item.size < 0):
+                if match.role != "numbered":
+                    self.catalog.add_link(name, item.target)
+            elif found := self._open(name, item, match):
+                self._add(found)
+            else:
+                self.catalog.remove(name)
+                self.missed.add(name)
 
-    def _look_at(self, name: str, item: Item, match: Match) -> None:
-        inside = item.target in self.items or item.size < 0
-        if item.target is not None and inside:
-            if match.role != "numbered":
-                self.catalog.links[name] = item.target
-            return
-        file = File(name, match.role, match.step, item.size, item.folder)
+    def _open(self, name: str, item: Item, match: Match) -> _Found | None:
+        """What a file says about itself. None if it has gone, or is an unfinished folder."""
+        file, listed = File(name, match.role, match.step, item.size, item.folder), self.index.files
         try:
             if item.folder and MANIFEST not in (parts := self._store.list(name)):
                 shards = parts.keys() - {".metadata"}
-                if name in self.listed or not all(map(_OUR_PART.fullmatch, shards)):
+                if name in listed or not all(map(_OUR_PART.fullmatch, shards)):
                     raise no_manifest(self._store, name)
-                self.unfinished += [name] if shards else []
-                self.missed.add(name)
-                return
+                self.leftovers += [name] if shards else []
+                return None
             with open_in(self._store, name, folder=item.folder) as contents:
                 header, data = header_of(contents), contents.data
                 with reading(contents.name):
                     step = stored_step(data, self._layout)
         except NotFoundError:
-            self.catalog.files.pop(name, None)
-            self.missed.add(name)
-            return
+            return None
         except CorruptCheckpointError as error:
-            if item.folder:
-                self.missed.add(name)
-            before = self.listed.get(name)
-            step = before.step if before and match.step is None else match.step
-            self.catalog.files[name] = replace(file, step=step, damage=str(error))
-            return
+            self.missed.update([name] if item.folder else [])
+            step = listed[name].step if name in listed and match.step is None else match.step
+            return _Found(replace(file, step=step, damage=str(error)), None, {})
         if header:
             # A copy that somebody made under another step's name, or linked to, is theirs.
             run = header.run if match.step in (None, header.step) and not item.target else None
@@ -195,80 +166,94 @@ class Scan:
             file = replace(file, step=step)
         elif match.step is None:
             file = replace(file, damage=f"{self._store.locate(name)} does not record its step.")
-        before, foreign = self.listed.get(name), not header or header.run != self.catalog.run
+        return _Found(file, header, read_bests(data, self._policy.tracks))
+
+    def _add(self, found: _Found) -> None:
+        file, before = found.file, self.index.files.get(found.file.name)
         if before and replace(file, run=before.run) == before:
             file = before  # It may have been adopted.
-        self.catalog.files[name] = file
-        if before and before.id != file.id and match.role == "numbered" and not file.damage:
-            self.catalog.scores.pop(before.step or 0, None)  # They were another file's.
-        if not file.damage and (before != file or (self._retracked and foreign)):
-            self._new.append((file, header, read_bests(data, self._tracks)))
-
-    def _age(self, found: tuple[File, Header | None, Any]) -> tuple[Any, ...]:
-        file, header, _ = found
-        # A best file of its own is written again with the scores that came late.
-        return (header.serial if header else -1, file.step, file.role == "best")
+        self.catalog.add(file)
+        if file.damage:
+            return
+        if before and before.id != file.id and file.role == "numbered":
+            self.catalog.forget_scores(before.step or 0)  # They were another file's.
+        foreign = not found.header or found.header.run != self.catalog.run
+        if before != file or (self._retracked and foreign):
+            self._new.append(found._replace(file=file))
 
     def _recognise_run(self) -> None:
         """Without an index, the run is the one that wrote here, or that the latest name follows."""
         latest = (self._layout.latest, self.catalog.links.get(self._layout.latest or ""))
         here = home_of(self._store)
-        ours = [h for f, h, _ in self._new if h and (h.home == here or f.name in latest)]
-        if ours:
-            self.catalog.run = Counter(header.run for header in ours).most_common(1)[0][0]
+        runs = Counter(h.run for f, h, _ in self._new if h and (h.home == here or f.name in latest))
+        for run, _ in runs.most_common(1):
+            self.catalog = self.catalog.copy(run=run)
         for _, header, _ in self._new:
             if header and header.abandons:
-                self._go_back(header)
+                self._redo_rollback(header)
 
-    def _go_back(self, header: Header) -> None:
-        """Finish, in memory, what a save that went back had begun when it was cut off."""
+    def _redo_rollback(self, header: Header) -> None:
+        """Repeat, in memory, the rollback of a save that may have been cut off."""
         if header.run == self.catalog.run and header.follows is not None:
-            marks, files = header.abandons, self.catalog.files.values()
-            names = [file.name for file in files if marks.get(file.name) == file.fingerprint]
-            self.catalog.go_back(header.follows, names)
+            files = self.catalog.files.values()
+            names = [f.name for f in files if header.abandons.get(f.name) == f.fingerprint]
+            self.catalog.roll_back(header.follows, names)
 
-    def _learn(self, file: File, header: Header | None, bests: dict[str, float]) -> None:
-        catalog, step = self.catalog, file.step
-        assert step is not None
+    def _learn_from(self, found: _Found) -> None:
+        (file, header, bests), catalog, step = found, self.catalog, found.file.step or 0
         if file.name not in catalog.files:
             return
-        if header and header.run == catalog.run and header.serial > catalog.serial:
-            catalog.serial = header.serial  # The index has not heard of this save.
+        ours = header is not None and header.run == catalog.run
+        if header and ours and header.serial > catalog.serial:
             if self.indexed:
-                self._go_back(header)
-            catalog.scores.update(header.scores if file.mark else {**header.scores, step: {}})
-            catalog.held = {**header.held, **(catalog.held if self.indexed else {})}
-            catalog.pins = set(header.pins) | (catalog.pins if self.indexed else set())
+                self._redo_rollback(header)
+            catalog.catch_up_with(header, indexed=self.indexed)
         if file.mark:  # Its scores never count.
             return
-        if bests and (header is None or header.run != catalog.run):
-            catalog.inherited[step] = {**catalog.inherited.get(step, {}), **bests}
-        if header:
-            if self.listed.get(file.name) != file:  # Else its late scores are known, and stand.
-                catalog.scores[step] = {**catalog.scores.get(step, {}), **header.metrics}
-        elif file.role == "best":  # Its best so far is its own score.
-            for track in best_owners(self._layout, self._tracks):
-                named = self._layout.best_name(track.metric, step) == file.name
-                if named and track.metric in bests:
-                    own = {track.metric: bests[track.metric]}
-                    catalog.scores[step] = {**catalog.scores.get(step, {}), **own}
+        if bests and not ours:
+            catalog.inherit(step, bests)
+        if header and self.index.files.get(file.name) != file:  # Else its late scores stand.
+            catalog.add_scores(step, header.metrics)
+        elif not header:
+            # In another program's best file, the stored best score belongs to that step.
+            own = bests.keys() & self._metrics_named_by(file.name, step)
+            catalog.add_scores(step, {metric: bests[metric] for metric in own})
+
+    def _metrics_named_by(self, name: str, step: int) -> set[str]:
+        tracks = self._policy.named_tracks()
+        return {t.metric for t in tracks if self._layout.best_name(t.metric, step) == name}
 
     def _hold_all(self) -> None:
         """Pins and scores that came after the last save were in the index alone."""
         catalog = self.catalog
-        for step, file in catalog.firsts().items():
+        for step, file in catalog.primary_files().items():
             if file.id:
-                catalog.held.setdefault(step, "perhaps pinned or scored before the index was lost")
+                catalog.hold(step, "perhaps pinned or scored before the index was lost")
         for name in [*catalog.links, *catalog.files]:
-            best = catalog.files.get(catalog.links.get(name, name))
-            match = self._layout.match(name)
-            if not (match and match.role == "best" and best and best.run == catalog.run):
-                continue
-            step, owners = best.step or 0, best_owners(self._layout, self._tracks)
-            named = (t for t in owners if self._layout.best_name(t.metric, step) == name)
-            scores = catalog.scores.get(step, {})
-            if not scores or any(track.metric not in scores for track in named):
-                warn(
-                    f"The score of step {step}, the best in {self._store.locate()}, was lost with "
-                    "the index. The checkpoint stays; give its score again with record_metrics."
-                )
+            best, match = catalog.resolve(name), self._layout.match(name)
+            if match and match.role == "best" and best and best.run == catalog.run:
+                scores = catalog.scores.get(best.step or 0, {})
+                if not scores or self._metrics_named_by(name, best.step or 0) - scores.keys():
+                    warn(
+                        f"The score of step {best.step}, the best in {catalog.location}, was lost "
+                        "with the index. The checkpoint stays; give its score again with "
+                        "record_metrics."
+                    )
+
+    def _find_gone(self) -> dict[str, int]:
+        index, catalog = self.index, self.catalog
+        if not self.indexed:
+            absent = sorted(set(catalog.links.values()) - self.items.keys())
+            return {name: m.step or 0 for name in absent if (m := self._layout.match(name))}
+        # A save that the index has not heard of may have deleted files with good reason.
+        if catalog.serial != index.serial or index.files.keys() <= catalog.files.keys():
+            return {}
+        had = index.primary_files()
+        steps = {*list(had)[-1:], *index.winners(index.followed).values()}
+        steps -= {file.step for file in catalog.files.values()}
+        return {had[s].name: s for s in sorted(steps) if self._layout.match(had[s].name)}
+
+
+def _order_of_writing(found: _Found) -> tuple[Any, ...]:
+    # A best file of its own is written again, with the scores that came late.
+    return (found.header.serial if found.header else -1, found.file.step, found.file.role == "best")

@@ -104,11 +104,12 @@ def _time_left(deadline: float) -> timedelta:
 def _connect(group: Future[Any], deadline: float) -> None:
     try:
         rank, size = dist.get_rank(), dist.get_world_size()
-        store = dist.PrefixStore("ckptreg", _torch_private.default_store())
+        c10d: Any = dist  # Its type hints do not export the two classes.
+        store = c10d.PrefixStore("ckptreg", _torch_private.default_store())
         name = _join(store, rank, deadline) if rank else _invite(store, size, deadline)
         # Not `new_group`: a call that only some ranks make would spoil the names of later groups.
-        gloo = dist.ProcessGroupGloo  # type: ignore[attr-defined]
-        group.set_result(gloo(dist.PrefixStore(name, store), rank, size, _time_left(deadline)))
+        own_store = c10d.PrefixStore(name, store)
+        group.set_result(c10d.ProcessGroupGloo(own_store, rank, size, _time_left(deadline)))
     except BaseException as error:  # The waiting thread raises it.
         group.set_exception(error)
 

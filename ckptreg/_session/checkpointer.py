@@ -7,29 +7,25 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ckptreg._errors import CheckpointError, ConfigError, DirectoryBusyError, Preempted, logger
-from ckptreg._policy.history import Checkpoint, History, Track
+from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.layout import Layout
-from ckptreg._policy.registry import Plugins
+from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
-from ckptreg._policy.scores import as_metrics, mistyped_metric, warn_if_unranked
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.directory import Directory
-from ckptreg._run.names import check_best_names
-from ckptreg._session import ranks
+from ckptreg._run.position import lineage_of
+from ckptreg._session import resuming, saving
 from ckptreg._session.background import Background
-from ckptreg._session.leading import lead
-from ckptreg._session.lineage import lineage_of
-from ckptreg._session.payload import PayloadBuilder
+from ckptreg._session.job import Job
+from ckptreg._session.payload import check_state
 from ckptreg._session.preemption import Cadence
-from ckptreg._session.resuming import Resumed, Resumer, warm_sources
-from ckptreg._session.saving import Save, as_step
-from ckptreg._session.translator import Translator
-from ckptreg._state.edits import Choice
+from ckptreg._session.resuming import Request, Resumed
+from ckptreg._session.saving import as_step
+from ckptreg._state import divergence
 from ckptreg._state.live import LiveState
 from ckptreg._state.snapshot import Snapshotter
 from ckptreg._storage.sources import Source, StorageOptions, store_at
@@ -58,7 +54,16 @@ class Checkpointer:
         timeout: Seconds for which a rank waits for another.
         lock_timeout: Seconds for which a save waits for another writer to finish.
         check_finite: False to take a checkpoint as sound although the model is NaN or infinite.
-        translator: For adapters to other trainers.
+
+    Raises:
+        ConfigError: An argument is wrong, or the state is of a kind that cannot be saved.
+        PluginError: A plugin is malformed.
+
+    Example:
+        >>> state = {"model": model, "optimizer": optimizer}
+        >>> with Checkpointer("run", state, plugins=[{"type": "keep_last", "n": 3}]) as ckpt:
+        ...     for epoch in range(ckpt.resume().next_step, 100):
+        ...         ckpt.save(epoch, metrics={"loss": train_one_epoch()})
     """
 
     def __init__(
@@ -77,49 +82,40 @@ class Checkpointer:
         timeout: float = 1800.0,
         lock_timeout: float = 0.0,
         check_finite: bool = True,
-        translator: Translator | None = None,
     ) -> None:
-        registry = Plugins(plugins)
-        layout = registry.layout(layout)
-        check_best_names(layout, registry.tracks())
-        store = store_at(directory, storage_options)
+        policy, store = Policy.of(plugins, layout), store_at(directory, storage_options)
         store.patience = lock_timeout
-        self._state = LiveState(state, registry)
-        self._translator, self._options = translator, storage_options
-        self._distributed, self._timeout = distributed, timeout
-        self._snapshotter = Snapshotter() if background else None
-        self._background = Background(str(store.locate()))
-        self._background.join_all()
+        live = LiveState(state, policy.plugins)
+        lineage = lineage_of(live.main_object())
+        self._job = job = Job(
+            Directory(store, policy, adopt=adopt, take_over=self._give_way, lineage=lineage),
+            live,
+            Background(str(store.locate())),
+            Cadence(preemption, every_minutes),
+            Snapshotter() if background else None,
+            storage_options,
+            distributed,
+            timeout,
+            check_finite,
+        )
         self._closed: CheckpointError | None = None
-        self._lock = threading.RLock()
-        self._saving = self._gathering = False
-        self._directory = Directory(
-            store,
-            registry,
-            layout,
-            adopt=adopt,
-            take_over=self._give_way,
-            lineage=lineage_of(self._state),
-        )
-        self._new_builder = partial(
-            PayloadBuilder,
-            self._state,
-            self._directory,
-            translator,
-            check_finite=check_finite,
-            storage_options=storage_options,
-        )
-        self._builder = self._new_builder()
-        self._cadence = Cadence(preemption, every_minutes)
-        weakref.finalize(self, self._cadence.close)  # Or its handlers would swallow signals.
+        self._lock, self._is_saving = threading.RLock(), False
+        check_state(job)
+        for module in live.modules.values() if check_finite else ():
+            divergence.remember_start(module)
+        job.background.join_all()
+        job.cadence.listen()
+        weakref.finalize(self, job.cadence.close)  # Or its handlers would swallow signals.
 
     @property
     def directory(self) -> Path | str:
-        return self._directory.store.locate()
+        """The run's directory: a path, or a URL."""
+        return self._job.directory.store.locate()
 
     @property
     def layout(self) -> Layout:
-        return self._directory.layout
+        """The names of the run's files."""
+        return self._job.directory.policy.layout
 
     @property
     def history(self) -> History:
@@ -128,27 +124,18 @@ class Checkpointer:
         Marked checkpoints are not among them; ``explain`` lists those too.
         """
         with self._turn():
-            self._background.join()
-            return self._directory.history
-
-    @property
-    def tracks(self) -> tuple[Track, ...]:
-        """The scores whose best is followed."""
-        return tuple(self._directory.tracks)
-
-    def follow(self, track: Track) -> None:
-        """Follow one more score, for a trainer that learns its name only at a first validation."""
-        with self._changing():
-            check_best_names(self.layout, [*self.tracks, track])
-            self._directory.tracks.append(track)
-            self._builder = self._new_builder()
-            self._directory.refresh()
+            self._job.background.join()
+            return self._job.directory.history
 
     def explain(self) -> list[Verdict]:
-        """Each checkpoint, oldest first, with the reasons why it is kept."""
+        """Say why each checkpoint is there.
+
+        Returns:
+            A verdict on each checkpoint, oldest first.
+        """
         with self._turn():
-            self._background.join()
-            return self._directory.verdicts()
+            self._job.background.join()
+            return self._job.directory.verdicts()
 
     def resume(
         self,
@@ -159,8 +146,7 @@ class Checkpointer:
         skip: Iterable[str] = (),
         strict: bool = True,
         min_coverage: float | None = None,
-        settings: Choice = None,
-        pin: bool = True,
+        settings: Literal["new", "stored"] | None = None,
     ) -> Resumed:
         """Load ``source``, else the newest sound checkpoint, else ``init_from``, else nothing.
 
@@ -174,7 +160,6 @@ class Checkpointer:
                 replaces the default check, so it can lower the bar as well as raise it.
             settings: Which settings win if an optimizer or a scheduler was built with others than
                 the stored run's: ``"new"`` or ``"stored"``. By default that raises.
-            pin: Whether the next save pins a ``source`` that is in this directory.
 
         Returns:
             The step to go on with, and what was loaded.
@@ -185,34 +170,24 @@ class Checkpointer:
             DivergedError: Every checkpoint is marked, or the run has already fallen back to the
                 newest sound one and diverged again.
             NotFoundError: ``source`` or ``init_from`` does not exist.
+
+        Example:
+            >>> resumed = ckpt.resume(init_from="pretrained.pth")
+            >>> for step in range(resumed.next_step, 1000): ...
         """
-        with self._changing():
-            self._refuse_inside_save("resume")
-            self._background.join_all()
-            sources = warm_sources(init_from, self._state)
-            resumer = Resumer(
-                self._directory,
-                self._state,
-                self._ranks,
-                self._translator,
-                self._options,
-                skip=skip,
-                strict=strict,
-                min_coverage=min_coverage,
-                settings=settings,
-            )
-            if source is not None:
-                return resumer.from_source(source, pin=pin)
-            if resumed := resumer.from_newest():
-                return resumed
-            if not sources:
-                return Resumed(self.layout.first_step)
-            keys = init_key if isinstance(init_key, Mapping) else dict.fromkeys(sources, init_key)
-            return resumer.warm_start(sources, keys)
+        names = (skip,) if isinstance(skip, str) else tuple(skip or ())
+        return self._resume(
+            Request(source, init_from, init_key, names, strict, min_coverage, settings)
+        )
 
     def due(self) -> bool:
-        """Whether ``every_minutes`` or a signal calls for a save. All ranks get the same answer."""
-        return self._cadence.active and self._ranks.agree("due", self._cadence.is_due, any)
+        """Say whether ``every_minutes`` or a signal calls for a save.
+
+        Returns:
+            The same answer on all ranks, which must all make the call.
+        """
+        cadence = self._job.cadence
+        return cadence.active and self._job.ranks.agree("due", cadence.is_due, any)
 
     def save(
         self,
@@ -239,114 +214,101 @@ class Checkpointer:
             Preempted: A signal has asked the job to stop. The step is safely saved.
             StorageError: The disk or the server refused. Earlier checkpoints are intact.
             DirectoryBusyError: Another writer has the directory.
+
+        Example:
+            >>> ckpt.save(epoch, metrics={"accuracy": 0.81}, extra={"seed": 0})
         """
+        job = self._job
         with self._turn():
             self._refuse_inside_save("save")
-            if self._cadence.signal and self._ranks.size == 1 and not self._closed:
-                self._background.join()  # An earlier write's error must not cost the last save.
+            if job.cadence.signal and job.ranks.size == 1 and not self._closed:
+                job.background.join()  # An earlier write's error must not cost the last save.
             else:
                 self._check_open()
             try:
-                self._saving = True
-                checkpoint, signal = self._save(step, metrics, extra, only_if_best=only_if_best)
+                self._is_saving = True
+                checkpoint, signal = saving.save(
+                    job, step, metrics, extra, only_if_best=only_if_best
+                )
             finally:
-                self._saving = self._gathering = False
+                self._is_saving = job.is_gathering = False
             if signal:
                 logger.info("Stopping after step %d, on signal %d", step, signal)
-                self._cadence.answer()
+                job.cadence.answer()
                 self.close()
                 raise Preempted(as_step(step), signal)
             return checkpoint
 
-    def _save(
-        self,
-        step: int,
-        metrics: Mapping[str, Any] | None,
-        extra: Mapping[str, Any] | None,
-        *,
-        only_if_best: bool,
-    ) -> tuple[Checkpoint | None, int | None]:
-        """The checkpoint, and the signal on which the job is now to stop."""
-        group = self._ranks
-        self._gathering = True
-        save = Save(
-            self._directory,
-            self._builder,
-            group,
-            self._snapshotter,
-            step=step,
-            metrics=metrics,
-            extra=extra,
-            only_if_best=only_if_best,
-            signal=self._cadence.signal,
-        )
-        self._gathering = False
-        full = save.draft.wanted and save.draft.file.role == "numbered"
-        if full:
-            self._cadence.restart()
-        if self._snapshotter and save.draft.wanted and not save.signal:
-            checkpoint = save.draft.checkpoint
-            self._background.start(save.finish)
-            return checkpoint, None
-        written = save.finish()
-        # Alone, a signal that came during the write need not wait for another step.
-        return written, save.signal or (self._cadence.signal if full and group.size == 1 else None)
-
     def record_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Add scores to a saved step, and update the best files and retention."""
-        directory, step = self._directory, as_step(step)
+        """Add scores to a saved step, and update the best files and retention.
 
-        def record() -> None:
-            scores = as_metrics(metrics)
-            directory.record(step, scores)
-            if not scores:
-                warn_if_unranked(directory.tracks, step)
-            if problem := mistyped_metric(directory.tracks, scores, directory.history, step):
-                raise ConfigError(problem)
+        Args:
+            step: The step that was evaluated.
+            metrics: Its scores, by name.
 
-        self._change("record_metrics", record)
+        Raises:
+            ConfigError: The step has no checkpoint, or a plugin's metric seems to be mistyped.
+        """
+        self._change("record_metrics", saving.record_metrics, self._job, as_step(step), metrics)
 
     def pin(self, step: int) -> None:
-        """Protect a step from retention, over restarts too."""
-        self._change("pin", lambda: self._directory.pin(as_step(step), pinned=True))
+        """Protect a step from retention, over restarts too.
+
+        Args:
+            step: A step that has a checkpoint.
+
+        Raises:
+            ConfigError: It has none.
+        """
+        self._change("pin", self._job.directory.pin, as_step(step))
 
     def unpin(self, step: int) -> None:
         """Leave a step to the plugins again, from the next save on.
 
-        This also releases a step that ckptreg holds for a reason of its own; see ``explain``.
+        Args:
+            step: One that is pinned, or that ckptreg holds for a reason that ``explain`` gives.
+
+        Raises:
+            ConfigError: It has no checkpoint.
         """
-        self._change("pin", lambda: self._directory.pin(as_step(step), pinned=False))
+        self._change("unpin", self._job.directory.unpin, as_step(step))
 
     def adopt(self, steps: Iterable[int]) -> None:
-        """Let retention delete these steps although this run did not write them."""
-        self._change("adopt", lambda: self._directory.adopt(set(steps)))
+        """Let retention delete some checkpoints although this run did not write them.
+
+        Args:
+            steps: Their steps. Those that have no checkpoint are ignored.
+        """
+        self._change("adopt", self._job.directory.adopt, set(steps))
 
     def wait(self) -> None:
-        """Return once the last save is durable, or raise what stopped it."""
+        """Return once the last save is durable.
+
+        Raises:
+            CheckpointError: That save has failed in the background.
+        """
         with self._turn():
-            self._background.wait()
+            self._job.background.wait()
 
     def close(self) -> None:
         """Wait for the last save, and release the directory's lock.
 
         Raises:
+            CheckpointError: That save has failed in the background.
             Preempted: A signal has asked the job to stop, and no save has answered it.
         """
-        failing = sys.exc_info()[1] is not None
+        job, failing = self._job, sys.exc_info()[1] is not None
         with self._turn():
-            self._background.join()  # If a Ctrl-C ends this, the write goes on and keeps the lock.
+            job.background.join()  # If a Ctrl-C ends this, the write goes on and keeps the lock.
             was_open = self._closed is None
             try:
                 self.wait()
             finally:
-                self._closed = self._closed or ConfigError("This Checkpointer is closed.")
-                self._snapshotter = None
-                self._directory.release()
-                self._cadence.close()
+                self._shut(self._closed or ConfigError("This Checkpointer is closed."))
         # An error that is on its way out stays visible, and the next Checkpointer gets the signal.
-        if was_open and (signal := self._cadence.pass_on()) and not failing:
-            self._cadence.answer()
-            history = self._directory.history
+        if was_open and (signal := job.cadence.pass_on()) and not failing:
+            job.cadence.answer()
+            history = job.directory.history
             raise Preempted(history[-1].step if history else None, signal)
 
     def __enter__(self) -> Checkpointer:
@@ -355,19 +317,24 @@ class Checkpointer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _ranks(self) -> ranks.Ranks:
-        # Looked up at each call, since the process group may be made after this object.
-        return ranks.current(distributed=self._distributed, timeout=self._timeout)
+    def _resume(self, request: Request) -> Resumed:
+        with self._changing():
+            self._refuse_inside_save("resume")
+            self._job.background.join_all()
+            return resuming.resume(self._job, request)
+
+    def _change(self, call: str, change: Callable[..., None], *arguments: Any) -> None:
+        with self._changing():
+            self._job.on_rank_zero(call, lambda: change(*arguments))
 
     def _turn(self) -> AbstractContextManager[object]:
         # A hook on the writing thread needs no turn, since every other call waits for that thread.
-        return nullcontext() if self._background.is_this_thread else self._lock
+        return nullcontext() if self._job.background.is_this_thread else self._lock
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
         with self._turn():
-            if self._gathering:  # The save that is under way would undo the change.
+            if self._job.is_gathering:  # The save that is under way would undo the change.
                 raise ConfigError(
                     "A run cannot be changed while a save gathers its state, as in on_save. Do it "
                     "in after_save, or once save() has returned."
@@ -375,27 +342,25 @@ class Checkpointer:
             self._check_open()
             yield
 
-    def _change(self, call: str, change: Callable[[], None]) -> None:
-        with self._changing():
-            lead(self._ranks, self._directory, call, change)
-
     def _refuse_inside_save(self, call: str) -> None:
-        if self._saving or self._background.is_this_thread:
+        if self._is_saving or self._job.background.is_this_thread:
             raise ConfigError(
                 f"{call}() was called from inside a save, by a hook or a signal handler. To save "
                 "on a signal, pass preemption=True."
             )
 
     def _check_open(self) -> None:
-        self._background.wait()
+        self._job.background.wait()
         if self._closed:
             raise self._closed
 
     def _give_way(self) -> None:
         with self._turn():
-            self._background.join()
-            self._closed = DirectoryBusyError(
-                f"A newer Checkpointer in this process has taken over {self.directory}."
-            )
-            self._cadence.close()
-            self._directory.release()
+            self._job.background.join()
+            newer = f"A newer Checkpointer in this process has taken over {self.directory}."
+            self._shut(DirectoryBusyError(newer))
+
+    def _shut(self, error_for_later_calls: CheckpointError) -> None:
+        self._closed, self._job.snapshotter = error_for_later_calls, None
+        self._job.directory.release()
+        self._job.cadence.close()

@@ -2,43 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from ckptreg._errors import ConfigError
+from ckptreg._errors import ConfigError, StorageError, logger
 from ckptreg._formats import sharded
 from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
 from ckptreg._formats.stored import map_leaves
 from ckptreg._formats.tensors import memory_of
 from ckptreg._run.draft import Draft
-from ckptreg._run.header import KEY, PER_RANK_FORMAT
+from ckptreg._run.header import KEY, PER_RANK_FORMAT, Header
 from ckptreg._session.comparing import Content, Differences, Holdings, Joined, Outline, size_of
+from ckptreg._session.job import Job
 from ckptreg._session.merging import Key, Merger, Orders, Report
+from ckptreg._session.payload import Payload
 from ckptreg._session.ranks import Ranks
 from ckptreg._session.sharding import Place, check_parts, torch_metadata, write_part
 from ckptreg._state.shards import LocalShard
-from ckptreg._storage.store import Store
+from ckptreg._storage.store import Ready, Store
 
 
-class Collection:
-    """One save's state on all ranks. Every rank calls ``collect``, and rank 0 then ``write``."""
+@contextmanager
+def collected(
+    job: Job, ranks: Ranks, draft: Draft, payload: Payload
+) -> Iterator[Callable[[], Ready]]:
+    """Put a checkpoint together on all ranks. Gives a function with which rank 0 encodes it."""
+    header = payload.header(draft)
+    if payload.holdings is None:
+        yield lambda: Ready(Encoded({**payload.entries, KEY: header.dump()}))
+        return
+    store, name = job.directory.store, draft.file.name
+    collection = _Collection(ranks, store, name, header, payload.entries, payload.holdings)
+    try:
+        job.ranks_were_alike &= collection.collect(expect_replicas=payload.expect_replicas)
+        yield collection.encode
+    except Exception:
+        try:
+            collection.discard()
+        except StorageError as error:  # The next writer removes it, and the cause matters more.
+            logger.warning("A failed save has left hidden files. %s", error)
+        raise
+
+
+class _Collection:
+    """One save's state on all ranks. Every rank calls ``collect``, and rank 0 then ``encode``."""
 
     def __init__(
-        self, ranks: Ranks, store: Store, draft: Draft, entries: dict[str, Any], holdings: Holdings
+        self,
+        ranks: Ranks,
+        store: Store,
+        name: str,
+        header: Header,
+        entries: dict[str, Any],
+        holdings: Holdings,
     ) -> None:
-        self._ranks, self._store, self._draft = ranks, store, draft
+        self._ranks, self._store, self._header = ranks, store, header
         self._entries, self._holdings = entries, holdings
-        self._staging = store.staging(draft.file.name, draft.header.id)
-        self._hidden = self._staging != draft.file.name  # In an object store it is not.
+        self._staging = store.staging(name, header.id)
+        self._hidden = self._staging != name  # In an object store it is not.
         self._received: dict[Key, Any] = {}
         self._places: dict[Key, Place] = {}
-        self._is_staged = False
-        self.folder = False
+        self._is_staged = self._is_folder = False
 
     def collect(self, *, expect_replicas: bool) -> bool:
         """Find what the ranks hold of their own, and get it to rank 0 or into their parts.
@@ -55,26 +85,19 @@ class Collection:
         self._compare(defer=False)
         return not hopeful
 
-    def write(self, name: str) -> None:
-        """Put the checkpoint in place."""
-        store, staging = self._store, self._staging
+    def encode(self) -> Ready:
         if self._is_staged:
-            store.move_file(staging, name)
-            return
+            return Ready(None, self._staging)
         data = self._data()
-        encoded = Encoded(data)
-        if not self.folder:
-            store.write(name, encoded, encoded.size_hint)
-            return
+        if not self._is_folder:
+            return Ready(Encoded(data))
         parts = {part for part, _, _ in self._places.values()}
-        check_parts(store, staging, parts)
+        check_parts(self._store, self._staging, parts)
+        metadata = None
         # torch knows only one value for each name, so it would take rank 0's for all the ranks'.
         if self._outline.shards and not self._merger.per_rank:
-            entries = {key: value for key, value in data.items() if key != KEY}
-            store.write(f"{staging}/.metadata", [torch_metadata(entries)])
-        store.write(f"{staging}/{sharded.MANIFEST}", encoded, encoded.size_hint)
-        store.move(staging, name, folder=True)
-        store.keep_only(name, parts)
+            metadata = torch_metadata({key: value for key, value in data.items() if key != KEY})
+        return Ready(Encoded(data), self._staging, parts, metadata)
 
     def discard(self) -> None:
         """Remove whatever has been written under the hidden name."""
@@ -83,7 +106,7 @@ class Collection:
 
     def _compare(self, *, defer: bool) -> bool:
         """Gives False, with nothing written, if the tensors that were put off are needed."""
-        ranks, header = self._ranks, self._draft.header
+        ranks, header = self._ranks, self._header
 
         def outline() -> None:
             self._outline = Outline(self._holdings.trees, ranks.rank, defer=defer)
@@ -102,7 +125,7 @@ class Collection:
 
         first = ranks.agree("save.outline", outline, lambda _: self._outline.trees)
         orders = ranks.agree("save.compare", report, merge)
-        self.folder = bool(orders and orders.folder)
+        self._is_folder = bool(orders and orders.folder)
         if orders and (orders.send or orders.write):
             ranks.agree(
                 "save.deliver", lambda: self._deliver(orders), partial(self._receive, orders)
@@ -111,7 +134,7 @@ class Collection:
 
     def _deliver(self, orders: Orders) -> tuple[list[Any], list[Place]]:
         rank, tensors = self._ranks.rank, self._outline.tensors
-        part = f"{self._draft.header.id[:12]}_{rank}.distcp"
+        part = f"{self._header.id[:12]}_{rank}.distcp"
         written = [tensors[key] for key in orders.write[rank]]
         places = write_part(self._store, self._staging, part, written)
         return [_packed(tensors[key]) for key in orders.send[rank]], places
@@ -141,7 +164,7 @@ class Collection:
 
     def _data(self) -> dict[str, Any]:
         """The file's or the manifest's content, with a tensor or a table for each stand-in."""
-        header = {**self._draft.header.dump(), "ranks": self._merger.ranks()}
+        header = {**self._header.dump(), "ranks": self._merger.ranks()}
         if per_rank := self._merger.per_rank:
             header.update(format=PER_RANK_FORMAT, state={**header["state"], "per_rank": per_rank})
         data: dict[str, Any] = map_leaves({**self._entries, KEY: header}, self._stored)

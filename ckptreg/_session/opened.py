@@ -17,7 +17,7 @@ from ckptreg._policy.registry import Plugins
 from ckptreg._policy.weights import Purpose
 from ckptreg._run.header import KEY, header_of
 from ckptreg._run.scan import stored_step
-from ckptreg._session.translator import Translator
+from ckptreg._session.job import Translator
 from ckptreg._session.uniting import per_rank_of, unite
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -13,14 +13,13 @@ from ckptreg._errors import ConfigError, PluginError, listing
 from ckptreg._formats.stored import map_leaves
 from ckptreg._formats.tensors import memory_key
 from ckptreg._policy.scores import entry_path, put_entry, write_bests
-from ckptreg._run.directory import Directory
 from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY, Header
 from ckptreg._secrets import scrub_data
 from ckptreg._session.comparing import DESCRIBED, PLUGINS, STATE, Holdings
-from ckptreg._session.translator import Translator
+from ckptreg._session.job import Job
+from ckptreg._session.ranks import Ranks, world_size
 from ckptreg._state import divergence, rng, zero
-from ckptreg._state.live import LiveState
 from ckptreg._state.plain import Flattener
 from ckptreg._state.shards import LocalShard, is_sharded, local_shard, refuse_fsdp1
 from ckptreg._state.wrappers import Unwrapped
@@ -31,142 +30,181 @@ _NEVER_TRAINED = ("running_mean", "running_var", "num_batches_tracked", "_extra_
 
 @dataclass
 class Payload:
-    """A file's entries, less its header. Tensors are still the live ones.
+    """One rank's state as plain data. Its tensors are the live ones, unless they were copied.
 
-    ``marks`` are the plugins' reasons to mark the checkpoint. ``watched`` are the tensors that
-    may give one more. ``holdings`` is there if the ranks have anything to compare or to join.
+    Attributes:
+        entries: The file's entries, less its header.
+        described: The header's fields that describe the state.
+        marks: The plugins' reasons to mark the checkpoint.
+        watched: The tensors that show whether the model has diverged.
+        holdings: What the ranks compare, if there are several or the state is sharded.
+        expect_replicas: Whether the state is large, and probably the same on all ranks.
     """
 
-    entries: dict[str, Any]
-    sharded: bool
-    holdings: Holdings | None
-    marks: list[str]
-    watched: list[divergence.Watched]
+    entries: dict[str, Any] = field(default_factory=dict)
+    described: dict[str, Any] = field(default_factory=dict)
+    marks: list[str] = field(default_factory=list)
+    watched: list[divergence.Watched] = field(default_factory=list)
+    holdings: Holdings | None = None
+    expect_replicas: bool = False
 
-    def mark(self) -> str | None:
+    def mark(self, reason: str) -> None:
+        if not isinstance(reason, str) or not reason:
+            raise PluginError(f"mark takes the reason as text, not {reason!r}.")
+        self.marks.append(reason)
+
+    def reason_to_mark(self) -> str | None:
         """Why the checkpoint is unfit to resume, if it is. This reads the model's tensors."""
         return "; ".join(filter(None, [divergence.diverged(self.watched), *self.marks])) or None
 
+    def header(self, draft: Draft) -> Header:
+        return replace(draft.header, **self.described)
 
-class PayloadBuilder:
-    def __init__(
-        self,
-        state: LiveState,
-        run: Directory,
-        translator: Translator | None,
-        *,
-        check_finite: bool,
-        storage_options: Mapping[str, Any] | None,
-    ) -> None:
-        self._state, self._translator, self._options = state, translator, storage_options
-        self._refuse_fsdp1()
-        self.ranks_were_alike = True  # Whether the large tensors were replicas at the last save.
-        self._checked = state.modules if check_finite else {}
-        for module in self._checked.values():
-            divergence.remember_start(module)
-        self._plugins, self._tracks = run.plugins, run.tracks
-        self._layout = layout = run.layout
-        entries = [entry for track in self._tracks for entry in track.entries]
-        entries += [layout.step_key] if layout.step_key else []
-        # A nested entry shares its top-level key with whatever else is in there.
-        own = {KEY, *(entry for entry in entries if len(entry_path(entry)) == 1)}
-        keys = [layout.keys.get(name, name) for name in state.objects]
-        if clashes := [key for key in keys if key in own or keys.count(key) > 1]:
-            raise ConfigError(f"The name {clashes[0]!r} is taken in the file; rename it in state.")
-        self._reserved = {*own, *keys, *state.objects, *layout.keys, *layout.keys.values()}
+    def transform(self, change: Callable[[Any], Any]) -> None:
+        """Replace all the data that holds tensors, in one call, so that tied ones can stay tied."""
+        trees = self.holdings.trees if self.holdings else {}
+        data = (self.entries, self.described, self.watched, trees)
+        self.entries, self.described, self.watched, trees = change(data)
+        if self.holdings:
+            self.holdings.trees = trees
 
-    def _refuse_fsdp1(self) -> None:
-        for name, module in self._state.modules.items():
-            refuse_fsdp1(name, module)
 
-    def check_extra(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
-        if extra is not None and not isinstance(extra, Mapping):
-            raise ConfigError(f"extra must be a mapping, not a {type(extra).__name__}.")
-        if taken := [name for name in extra or () if name in self._reserved]:
-            raise ConfigError(f"extra cannot have {listing(taken)}: the checkpoint uses that name.")
-        return dict(extra or {})
+def check_state(job: Job) -> None:
+    """Refuse a state that could not be saved."""
+    for name, module in job.state.modules.items():
+        refuse_fsdp1(name, module)
+    layout, own = job.directory.policy.layout, _bookkeeping_keys(job)
+    keys = [layout.keys.get(name, name) for name in job.state.objects]
+    if clashes := [key for key in keys if key in own or keys.count(key) > 1]:
+        raise ConfigError(f"The name {clashes[0]!r} is taken in the file; rename it in state.")
 
-    def build(self, draft: Draft, extra: Mapping[str, Any], *, many_ranks: bool) -> Payload:
-        """Gather the entries, and fill in the parts of the draft's header that describe them."""
-        header, live = draft.header, self._state
-        self._refuse_fsdp1()  # Again, since a model is wrapped in place.
-        flattener, describer = Flattener({**live.objects, **live.plugins}), Flattener()
-        state, header.state = live.capture(many_ranks=many_ranks)
-        # Flattened first, so that plugins edit containers of their own and not the live objects'.
-        payload = flattener.payload(state) | scrub_data(flattener.payload(extra), self._options)
-        header.state = describer.payload(header.state)
-        marks: list[str] = []
-        write_bests(payload, self._tracks, draft.history, header.step)
-        if self._plugins.implements("on_save"):
-            arguments = {"checkpoint": draft.checkpoint, "history": draft.history}
-            self._plugins.notify("on_save", payload=payload, mark=_marker(marks), **arguments)
-            payload = flattener.payload(payload)
-        header.plugins = flattener.payload({n: p.state_dict() for n, p in live.plugins.items()})
-        watched = divergence.watched(self._checked, payload)
-        sharded = flattener.sharded or describer.sharded
-        holdings = self._holdings(payload, header) if many_ranks or sharded else None
-        entries = self._in_file_terms(payload, header.step)
-        if self._translator:
-            self._translator.outgoing(entries)
-            entries = flattener.payload(entries)
-        header.state["notes"] = flattener.notes
-        header.keys, header.key_prefix = dict(self._layout.keys), self._layout.key_prefix
-        # Last, since asking a loader for its state can draw from the generators.
-        header.ranks = [{"rng": rng.capture(live.modules.values()), "state": {}, "notes": []}]
-        if holdings and sharded:
-            entries, header.state, header.plugins, holdings.trees = _with_local_shards(
-                entries, header.state, header.plugins, holdings.trees
-            )
-        return Payload(entries, sharded, holdings, marks, watched)
 
-    def _holdings(self, payload: dict[str, Any], header: Header) -> Holdings:
-        """What the ranks will compare: the state under its own names, before any translation."""
-        live, step_key = self._state, self._layout.step_key
-        # A ZeRO optimizer is whole on rank 0, and an adapter's extra entries are rank 0's.
-        named = {
-            name: value
-            for name, value in payload.items()
-            if not (name in live.optimizers and zero.inside(live.optimizers[name]))
-            and (name in live.objects or not self._translator)
-        }
-        if step_key and entry_path(step_key)[0] in named:
-            put_entry(named, step_key, header.step)
-        trees = {(STATE, name): value for name, value in named.items()}
-        trees |= {(PLUGINS, name): value for name, value in header.plugins.items()}
-        trees[DESCRIBED] = header.state
-        modules = {n: m for n, m in live.modules.items() if isinstance(named.get(n), Mapping)}
-        return Holdings(
-            map_leaves(trees, lambda leaf: leaf),  # A translator edits the containers in place.
-            {name: _buffer_keys(module, named[name]) for name, module in modules.items()},
-            set(live.optimizers),
-            translated=self._translator is not None,
+def check_extra(job: Job, extra: Mapping[str, Any] | None) -> None:
+    if extra is not None and not isinstance(extra, Mapping):
+        raise ConfigError(f"extra must be a mapping, not a {type(extra).__name__}.")
+    reserved = {*_reserved_keys(job), *job.state.objects}
+    if taken := [name for name in extra or () if name in reserved]:
+        raise ConfigError(f"extra cannot have {listing(taken)}: the checkpoint uses that name.")
+
+
+def gather(job: Job, ranks: Ranks, draft: Draft, extra: Mapping[str, Any]) -> Payload:
+    """Take the state on every rank."""
+    payload = Payload()
+
+    def fill() -> bool:
+        sharded = _fill(payload, job, draft, extra, many_ranks=ranks.size > 1)
+        if sharded and ranks.size < world_size():
+            raise ConfigError("Sharded state is saved by all ranks, so distributed must be True.")
+        if sharded:
+            payload.transform(_with_local_shards)
+        if ranks.rank:
+            payload.entries = {}  # The file has rank 0's, and what differs comes from `holdings`.
+        if job.snapshotter:
+            payload.transform(job.snapshotter.take)
+        alike = job.ranks_were_alike and not sharded
+        return alike and payload.holdings is not None and payload.holdings.is_large()
+
+    payload.expect_replicas = ranks.agree("save.gather", fill, all)
+    return payload
+
+
+def _fill(
+    payload: Payload, job: Job, draft: Draft, extra: Mapping[str, Any], *, many_ranks: bool
+) -> bool:
+    """Fill a payload from the live objects. Gives whether any of them is sharded."""
+    check_state(job)  # Again, since a model is wrapped in place.
+    live, policy, step = job.state, job.directory.policy, draft.header.step
+    flattener, describer = Flattener({**live.objects, **live.plugins}), Flattener()
+    state, description = live.capture(many_ranks=many_ranks)
+    description = describer.payload(description)
+    # Flattened first, so that plugins edit containers of their own and not the live objects'.
+    named = flattener.payload(state) | scrub_data(flattener.payload(extra), job.storage_options)
+    history = draft.catalog.history
+    write_bests(named, policy.tracks, history, step)
+    if policy.plugins.implements("on_save"):
+        policy.plugins.hook.on_save(
+            payload=named, checkpoint=draft.checkpoint, history=history, mark=payload.mark
         )
+        named = flattener.payload(named)
+    plugins = flattener.payload(
+        {name: plugin.state_dict() for name, plugin in live.plugins.items()}
+    )
+    payload.watched = divergence.watched(live.modules if job.check_finite else {}, named)
+    sharded = flattener.sharded or describer.sharded
+    if many_ranks or sharded:
+        payload.holdings = _holdings(job, named, plugins, description, step)
+    payload.entries = _in_file_terms(job, named, step)
+    if job.translator:
+        job.translator.outgoing(payload.entries)
+        payload.entries = flattener.payload(payload.entries)
+    payload.described = {
+        "keys": dict(policy.layout.keys),
+        "key_prefix": policy.layout.key_prefix,
+        "state": {**description, "notes": flattener.notes},
+        "plugins": plugins,
+        # Last, since asking a loader for its state can draw from the generators.
+        "ranks": [{"rng": rng.capture(live.modules.values()), "state": {}, "notes": []}],
+    }
+    return sharded
 
-    def _in_file_terms(self, payload: dict[str, Any], step: int) -> dict[str, Any]:
-        layout = self._layout
-        if layout.key_prefix and "model" in payload:
-            prefix, weights = layout.key_prefix, payload["model"]
-            versions = _torch_private.versions(weights)
-            payload["model"] = _torch_private.with_versions(
-                {prefix + key: value for key, value in weights.items()},
-                {(prefix + path).rstrip("."): version for path, version in versions.items()},
-            )
-        entries = {layout.keys.get(name, name): value for name, value in payload.items()}
-        if KEY in entries or layout.step_key in entries or len(entries) < len(payload):
-            taken = self._reserved & payload.keys() - self._state.objects.keys()
-            raise ConfigError(f"A plugin has put a reserved name in the payload: {listing(taken)}.")
-        if layout.step_key:
-            put_entry(entries, layout.step_key, step)
-        return entries
+
+def _holdings(
+    job: Job, payload: dict[str, Any], plugins: dict[str, Any], description: Any, step: int
+) -> Holdings:
+    """What the ranks will compare: the state under its own names, before any translation."""
+    live, step_key = job.state, job.directory.policy.layout.step_key
+    # A ZeRO optimizer is whole on rank 0, and an adapter's extra entries are rank 0's.
+    named = {
+        name: value
+        for name, value in payload.items()
+        if not (name in live.optimizers and zero.inside(live.optimizers[name]))
+        and (name in live.objects or not job.translator)
+    }
+    if step_key and entry_path(step_key)[0] in named:
+        put_entry(named, step_key, step)
+    trees = {(STATE, name): value for name, value in named.items()}
+    trees |= {(PLUGINS, name): value for name, value in plugins.items()}
+    trees[DESCRIBED] = description
+    modules = {n: m for n, m in live.modules.items() if isinstance(named.get(n), Mapping)}
+    return Holdings(
+        map_leaves(trees, lambda leaf: leaf),  # A translator edits the containers in place.
+        {name: _buffer_keys(module, named[name]) for name, module in modules.items()},
+        set(live.optimizers),
+        translated=job.translator is not None,
+    )
 
 
-def _marker(marks: list[str]) -> Callable[[str], None]:
-    def mark(reason: str) -> None:
-        if not isinstance(reason, str) or not reason:
-            raise PluginError(f"mark takes the reason as text, not {reason!r}.")
-        marks.append(reason)
+def _in_file_terms(job: Job, payload: dict[str, Any], step: int) -> dict[str, Any]:
+    """The payload under the layout's keys, with the step."""
+    layout = job.directory.policy.layout
+    if layout.key_prefix and "model" in payload:
+        prefix, weights = layout.key_prefix, payload["model"]
+        versions = _torch_private.versions(weights)
+        payload["model"] = _torch_private.with_versions(
+            {prefix + key: value for key, value in weights.items()},
+            {(prefix + path).rstrip("."): version for path, version in versions.items()},
+        )
+    entries = {layout.keys.get(name, name): value for name, value in payload.items()}
+    if KEY in entries or layout.step_key in entries or len(entries) < len(payload):
+        taken = _reserved_keys(job) & payload.keys() - job.state.objects.keys()
+        raise ConfigError(f"A plugin has put a reserved name in the payload: {listing(taken)}.")
+    if layout.step_key:
+        put_entry(entries, layout.step_key, step)
+    return entries
 
-    return mark
+
+def _bookkeeping_keys(job: Job) -> set[Any]:
+    """The file's keys for the header, the step and the best scores."""
+    policy = job.directory.policy
+    entries = [entry for track in policy.tracks for entry in track.entries]
+    entries += [policy.layout.step_key] if policy.layout.step_key else []
+    # A nested entry shares its top-level key with whatever else is in there.
+    return {KEY, *(entry for entry in entries if len(entry_path(entry)) == 1)}
+
+
+def _reserved_keys(job: Job) -> set[Any]:
+    keys = job.directory.policy.layout.keys
+    return {*_bookkeeping_keys(job), *keys, *keys.values()}
 
 
 def _buffer_keys(module: nn.Module, stored: Any) -> set[str]:
@@ -177,8 +215,8 @@ def _buffer_keys(module: nn.Module, stored: Any) -> set[str]:
     return {key for key in stored if key in keys or str(key).endswith(_NEVER_TRAINED)}
 
 
-def _with_local_shards(*trees: Any) -> list[Any]:
-    """Copies of nested data, in which one ``LocalShard`` stands for all views of each DTensor."""
+def _with_local_shards(data: Any) -> Any:
+    """A copy of nested data, in which one ``LocalShard`` stands for all views of each DTensor."""
     shards: dict[Any, LocalShard] = {}
 
     def convert(value: Any) -> Any:
@@ -190,4 +228,4 @@ def _with_local_shards(*trees: Any) -> list[Any]:
             shards[id(value)] = shards.setdefault(view, shard)
         return shards[id(value)]
 
-    return [map_leaves(tree, convert) for tree in trees]
+    return map_leaves(data, convert)

@@ -23,11 +23,15 @@ class Cadence:
             raise ConfigError(f"every_minutes must be a number above 0, not {minutes!r}.")
         self._minutes, self._since, self._pid = minutes, time.monotonic(), os.getpid()
         self._closed = False
-        numbers = _signals(preemption)
-        if numbers and threading.current_thread() is not threading.main_thread():
+        self._signals = _signals(preemption)
+        self._before: dict[signal.Signals, Any] = {}
+        self.active = bool(self._signals or minutes)
+
+    def listen(self) -> None:
+        """Install the signal handlers."""
+        if self._signals and threading.current_thread() is not threading.main_thread():
             raise ConfigError("preemption needs the main thread: only that can handle signals.")
-        self._before = {number: signal.signal(number, self._handle) for number in numbers}
-        self.active = bool(numbers or minutes)
+        self._before = {number: signal.signal(number, self._handle) for number in self._signals}
 
     def _handle(self, number: int, frame: Any) -> None:
         # A later handler has put this one back after it was closed; or a forked worker has

@@ -44,10 +44,6 @@ class Ranks:
         """
         return lead([local()])
 
-    def share(self, topic: str, lead: Callable[[], R]) -> R:
-        """Run ``lead`` on rank 0. Every rank gets its result or its error."""
-        return self.agree(topic, lambda: None, lambda _: lead())
-
     def together(self, topic: str, local: Callable[[], T]) -> T:
         """Run ``local`` on every rank, and go on only if it succeeds on all."""
         results: list[T] = []

@@ -47,7 +47,7 @@ class Restoration(Transaction):
                 self.modules[name] = ModuleLoad(
                     module, stored, file.reviver, plugins, "resume", name=name, strict=strict
                 )
-        plugins.notify("on_resume", payload=file, plan=plan)
+        plugins.hook.on_resume(payload=file, plan=plan)
         file.check_world_size(
             ranks.size, {*state.objects, *state.plugins, RNG} - plan.skipped.keys()
         )

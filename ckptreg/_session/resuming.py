@@ -1,13 +1,13 @@
-"""Choose what to resume from, fall back past damage, and apply it on every rank."""
+"""A resume, from top to bottom."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptreg._errors import (
     ConfigError,
@@ -17,32 +17,36 @@ from ckptreg._errors import (
     logger,
     suggestion,
 )
-from ckptreg._formats.contents import Contents
 from ckptreg._policy.history import History
 from ckptreg._policy.plan import ResumePlan
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.scores import read_bests
 from ckptreg._run import finding
 from ckptreg._run.catalog import File
-from ckptreg._run.directory import Directory
-from ckptreg._session.leading import lead
+from ckptreg._run.position import lineage_of
+from ckptreg._session.job import Job
 from ckptreg._session.opened import Opened
-from ckptreg._session.ranks import Ranks
 from ckptreg._session.restoring import RNG, Restoration
-from ckptreg._session.translator import Translator
 from ckptreg._state import divergence
 from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
 from ckptreg._state.modules import ModuleLoad, check_min_coverage
 from ckptreg._state.transaction import Transaction
-from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, open_in, open_source
+from ckptreg._storage.sources import Source, as_text, is_url, open_in, open_source
 
 
 @dataclass(frozen=True)
 class Resumed:
-    """What ``resume`` did. ``path`` and ``step`` are None after a warm or a fresh start.
+    """What ``resume`` did.
 
-    ``edits`` has a sentence for each setting that differs from the stored run's and was applied.
+    Attributes:
+        next_step: The step to go on with.
+        path: The checkpoint that was loaded. None after a warm or a fresh start.
+        step: That checkpoint's step.
+        metrics: Its metrics.
+        extra: What its save was given as ``extra``.
+        report: What became of each tensor, and which parts of the state were skipped.
+        edits: A sentence for each setting that differs from the stored run's and was applied.
     """
 
     next_step: int
@@ -54,172 +58,188 @@ class Resumed:
     edits: tuple[str, ...] = ()
 
 
-@dataclass
-class Resumer:
-    """One call of ``resume``."""
+@dataclass(frozen=True)
+class Request:
+    """The arguments of ``Checkpointer.resume``. With ``pin``, the next save pins the source."""
 
-    directory: Directory
-    state: LiveState
-    ranks: Ranks
-    translator: Translator | None
-    options: StorageOptions
-    skip: Iterable[str]
-    strict: bool
-    min_coverage: float | None
-    settings: Choice
-    _missed: tuple[str, str] | None = None
+    source: Source | None = None
+    init_from: Source | Mapping[str, Source] | None = None
+    init_key: str | Mapping[str, str] | None = None
+    skip: Collection[str] = ()
+    strict: bool = True
+    min_coverage: float | None = None
+    settings: Choice = None
+    pin: bool = True
 
-    def __post_init__(self) -> None:
-        self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
-        check_min_coverage(self.min_coverage)
-        # The adapters pass "edited": the new settings win where the file records the old ones.
-        if self.settings not in (None, "new", "stored", "edited"):
-            raise ConfigError(f"settings must be 'new' or 'stored', not {self.settings!r}.")
-        names = [*self.state.objects, *self.state.plugins, RNG]
-        for name in self.skip:
-            if name not in names:
-                raise ConfigError(
-                    f"skip has {name!r}, but state does not. {suggestion(name, names)}"
-                )
-        self.state.note_settings("resume")
 
-    def from_source(self, source: Source, *, pin: bool) -> Resumed:
-        text = as_text(source)
-        while file := self._find(
-            lambda: finding.named(self.directory, text, is_best=source == "best")
-        ):
-            if resumed := self._from_file(file, pin=pin):
-                return resumed
-        path = text if is_url(text) else Path(text)
-        match = self.directory.layout.match(os.path.basename(text))
-        return self._restore(lambda: open_source(text, self.options), path, match and match.step)
+class _Checked(NamedTuple):
+    """A file that has been read, and found to fit. ``bests`` are for one from another directory."""
 
-    def from_newest(self) -> Resumed | None:
-        while file := self._find(lambda: finding.newest_to_resume(self.directory)):
-            try:
-                if resumed := self._from_file(file, pin=False):
-                    if self.ranks.rank == 0:
-                        finding.warn_of_fallback(self.directory, file)
-                    return resumed
-            except CorruptCheckpointError as error:
-                self.directory.files.mark_damaged(file, str(error))
-        self.directory.resumed_at(None)
-        return None
+    file: Opened
+    restoration: Restoration
+    plan: ResumePlan
+    extra: dict[str, Any]
+    bests: dict[str, float] | None
 
-    def warm_start(self, sources: Mapping[str, Source], keys: Mapping[str, str | None]) -> Resumed:
-        transaction, directory = Transaction(), self.directory
-        sources = {name: source for name, source in sources.items() if name not in self.skip}
 
-        def check() -> None:
-            for name, source in sources.items():
-                with open_source(source, self.options) as contents:
-                    file = Opened(contents, directory.layout)
-                    weights, module = file.weights(name, keys.get(name)), self.state.modules[name]
-                    load = transaction.modules[name] = ModuleLoad(
-                        module,
-                        weights,
-                        file.reviver,
-                        directory.plugins,
-                        "init",
-                        name=name,
-                        strict=self.strict,
-                        min_coverage=self.min_coverage,
-                    )
-                    load.check()
-
-        self.ranks.together("resume.check", check)
-        self._apply(transaction)
-        divergence.remember_loaded(self.state.modules[name] for name in sources)
-        left = dict.fromkeys(self.state.modules.keys() - sources, "init_from has nothing for it")
-        report = replace(transaction.report(), skipped=left)
-        logger.info("Warm start from %s", report)
-        return Resumed(directory.layout.first_step, report=report)
-
-    def _find(self, find: Callable[[], File | None]) -> File | None:
-        return lead(self.ranks, self.directory, "resume", find)
-
-    def _from_file(self, file: File, *, pin: bool) -> Resumed | None:
-        """None if a live writer has deleted or replaced the file since it was found."""
-        store = self.directory.store
-        open_it = partial(open_in, store, file.name, folder=file.folder)
+def resume(job: Job, request: Request) -> Resumed:
+    """Resume a run. Every rank runs this, and an error on any rank is raised on all."""
+    directory, ranks, source = job.directory, job.ranks, request.source
+    warm_sources = _check_request(job.state, request)
+    job.state.note_settings("resume")
+    find = finding.newest_to_resume if source is None else partial(finding.named, source=source)
+    vanished = None
+    while True:
+        # 1. Rank 0 picks the file. A source in another directory is not listed in this one.
+        listed = job.on_rank_zero("resume", lambda: find(directory))
+        if listed is None and source is None:
+            directory.resumed_at(None)
+            return _warm_start(job, request, warm_sources)
         try:
-            return self._restore(open_it, store.locate(file.name), file.step, file, pin=pin)
-        except NotFoundError as error:
-            missed = (file.name, file.fingerprint)
-            if missed == self._missed:  # It is still listed, so no writer is the cause.
+            # 2. Every rank reads and verifies it, calls `remap_keys` and `on_resume`, and checks
+            # that it fits. Nothing has changed so far.
+            checked = ranks.together("resume.check", partial(_check, job, request, listed))
+            # 3. All the objects take their state, or none does.
+            checked.restoration.apply(partial(ranks.together, "resume.attempt"))
+            break
+        except CorruptCheckpointError as error:
+            if listed is None or source is not None:
                 raise
-            self._missed = missed
+            directory.catalog.add_damage(listed, error)  # The next round picks an older file.
+        except NotFoundError as error:
+            # A live writer may have pruned the file. If it is listed again, no writer is the cause.
+            if listed is None or vanished == (listed.name, listed.fingerprint):
+                raise
+            vanished = (listed.name, listed.fingerprint)
             logger.info("Looking again, since the run may have moved on. %s", error)
-            return None
 
-    def _restore(
-        self,
-        open_it: Callable[[], Contents],
-        path: Path | str,
-        named_step: int | None,
-        listed: File | None = None,
-        *,
-        pin: bool = False,
-    ) -> Resumed:
-        directory, layout = self.directory, self.directory.layout
+    # 4. The next save follows this step, and rank 0 finishes what a killed writer left undone.
+    file, restoration, plan, extra, bests = checked
+    directory.resumed_at(plan.step, inherited=bests, pin=bool(source and listed and request.pin))
+    note_origin(job.state, file, plan.step, report := restoration.report())
+    if listed:
+        job.on_rank_zero("resume.repair", directory.repair)
+    logger.info("Resumed step %s from %s", plan.step, report)
+    if listed and source is None and ranks.rank == 0:
+        finding.warn_of_fallback(directory, listed)
+    path = directory.store.locate(listed.name) if listed else _path_of(source)
+    edits = tuple(restoration.edits)
+    return Resumed(plan.next_step, path, plan.step, plan.metrics, extra, report, edits)
 
-        def check() -> tuple[Opened, Restoration, ResumePlan, dict[str, Any], dict[str, float]]:
-            with open_it() as contents:
-                file = Opened(contents, layout, self.ranks.rank)
-                step = file.step(named_step)
-                if self.translator or not self.state.is_sharded():
-                    file.read_all(self.translator)
-                bests = {} if listed else read_bests(contents.data, directory.tracks)
-                plan = self._plan(file, step, bests, listed=listed is not None)
-                restoration = Restoration(
-                    file,
-                    self.state,
-                    directory.plugins,
-                    plan,
-                    self.ranks,
-                    strict=self.strict,
-                    settings=self.settings,
-                )
-                if step is None and plan.next_step == layout.first_step and self.strict:
-                    raise MismatchError(
-                        f"{file.name} does not record a step, so it cannot be resumed. To take its "
-                        "weights and start anew, use init_from."
-                    )
-                return file, restoration, plan, restoration.extra([layout.step_key]), bests
 
-        file, restoration, plan, extra, bests = self.ranks.together("resume.check", check)
-        self._apply(restoration)
-        step = plan.step
-        report, header = restoration.report(), file.header
-        directory.resumed_at(step, inherited=None if listed else bests, pin=pin)
-        save_id = header.id if header else None
-        directory.lineage.start_from((step, save_id), left_out(file, self.state, report))
-        if not (header and header.mark):
-            divergence.remember_loaded(self.state.modules.values())
-        if listed:
-            lead(self.ranks, directory, "resume.tidy", directory.tidy)
-        logger.info("Resumed step %s from %s", step, report)
-        return Resumed(
-            plan.next_step, path, step, plan.metrics, extra, report, tuple(restoration.edits)
+def _check_request(state: LiveState, request: Request) -> dict[str, Source]:
+    """Refuse wrong arguments, also those that this start will not use. Gives ``init_from``."""
+    check_min_coverage(request.min_coverage)
+    # The adapters pass "edited": the new settings win where the file records the old ones.
+    if request.settings not in (None, "new", "stored", "edited"):
+        raise ConfigError(f"settings must be 'new' or 'stored', not {request.settings!r}.")
+    names = [*state.objects, *state.plugins, RNG]
+    for name in request.skip:
+        if name not in names:
+            raise ConfigError(f"skip has {name!r}, but state does not. {suggestion(name, names)}")
+    sources = {} if request.init_from is None else request.init_from
+    if not isinstance(sources, Mapping):
+        sources = {next(iter(state.modules)) if len(state.modules) == 1 else "model": sources}
+    for name, source in sources.items():
+        as_text(source)
+        if name not in state.modules:
+            raise ConfigError(
+                f"init_from is for {name!r}, which is not a module in state. "
+                f"{suggestion(name, state.modules)} Give it as {{name: source}}."
+            )
+    return dict(sources)
+
+
+def _check(job: Job, request: Request, listed: File | None) -> _Checked:
+    directory, policy = job.directory, job.directory.policy
+    if listed:
+        contents = open_in(directory.store, listed.name, folder=listed.folder)
+        step_in_name = listed.step
+    else:
+        contents = open_source(_path_of(request.source), job.storage_options)
+        match = policy.layout.match(os.path.basename(_path_of(request.source)))
+        step_in_name = match.step if match else None
+    with contents:
+        file = Opened(contents, policy.layout, job.ranks.rank)
+        step = file.step(step_in_name)
+        if job.translator or not job.state.is_sharded():
+            file.read_all(job.translator)
+        bests = None if listed else read_bests(contents.data, policy.tracks)
+        plan = _first_plan(job, request, file, step, bests)
+        restoration = Restoration(
+            file,
+            job.state,
+            policy.plugins,
+            plan,
+            job.ranks,
+            strict=request.strict,
+            settings=request.settings,
         )
-
-    def _plan(
-        self, file: Opened, step: int | None, bests: dict[str, float], *, listed: bool
-    ) -> ResumePlan:
-        metrics, history = dict(file.header.metrics if file.header else {}), self.directory.history
-        if not listed:
-            history = History(scores={step or 0: metrics}, inherited={step or 0: bests})
-        elif step is not None and (checkpoint := history.at(step)):
-            metrics.update(checkpoint.metrics)
-        next_step = self.directory.layout.first_step if step is None else step + 1
-        skipped = dict.fromkeys(self.skip, "as the caller asked")
-        return ResumePlan(next_step, metrics, step, tuple(self.state.objects), history, skipped)
-
-    def _apply(self, transaction: Transaction) -> None:
-        transaction.apply(partial(self.ranks.together, "resume.attempt"))
+        if step is None and plan.next_step == policy.layout.first_step and request.strict:
+            raise MismatchError(
+                f"{file.name} does not record a step, so it cannot be resumed. To take its "
+                "weights and start anew, use init_from."
+            )
+        return _Checked(file, restoration, plan, restoration.extra([policy.layout.step_key]), bests)
 
 
-def left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:
+def _first_plan(
+    job: Job, request: Request, file: Opened, step: int | None, bests: dict[str, float] | None
+) -> ResumePlan:
+    """The plan as ``on_resume`` gets it."""
+    metrics, history = dict(file.header.metrics if file.header else {}), job.directory.history
+    if bests is not None:
+        history = History(scores={step or 0: metrics}, inherited={step or 0: bests})
+    elif step is not None and (checkpoint := history.at(step)):
+        metrics.update(checkpoint.metrics)
+    next_step = job.directory.policy.layout.first_step if step is None else step + 1
+    skipped = dict.fromkeys(request.skip, "as the caller asked")
+    return ResumePlan(next_step, metrics, step, tuple(job.state.objects), history, skipped)
+
+
+def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Resumed:
+    """Start at the first step, with any weights that ``init_from`` gives."""
+    policy, modules, keys = job.directory.policy, job.state.modules, request.init_key
+    if not sources:
+        return Resumed(policy.layout.first_step)
+    sources = {name: source for name, source in sources.items() if name not in request.skip}
+    transaction = Transaction()
+
+    def check() -> None:
+        for name, source in sources.items():
+            with open_source(source, job.storage_options) as contents:
+                file = Opened(contents, policy.layout)
+                load = transaction.modules[name] = ModuleLoad(
+                    modules[name],
+                    file.weights(name, keys.get(name) if isinstance(keys, Mapping) else keys),
+                    file.reviver,
+                    policy.plugins,
+                    "init",
+                    name=name,
+                    strict=request.strict,
+                    min_coverage=request.min_coverage,
+                )
+                load.check()
+
+    job.ranks.together("resume.check", check)
+    transaction.apply(partial(job.ranks.together, "resume.attempt"))
+    divergence.remember_loaded(modules[name] for name in sources)
+    skipped = dict.fromkeys(modules.keys() - sources, "init_from has nothing for it")
+    report = replace(transaction.report(), skipped=skipped)
+    logger.info("Warm start from %s", report)
+    return Resumed(policy.layout.first_step, report=report)
+
+
+def note_origin(state: LiveState, file: Opened, step: int | None, report: LoadReport) -> None:
+    """Remember which checkpoint a live model comes from, for any ``Checkpointer`` that saves it."""
+    header = file.header
+    save = (step, header.id if header else None)
+    lineage_of(state.main_object()).start_from(save, _left_out(file, state, report))
+    if not (header and header.mark):
+        divergence.remember_loaded(state.modules.values())
+
+
+def _left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:
     """The state in a file that the run goes on without, so that later files will lack it."""
     entries = {name: file.entries.get(name) for name in file.described.get("names", ())}
     entries.update(file.header.plugins if file.header else {})
@@ -229,19 +249,5 @@ def left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:
     return [name for name in stored if name not in live] + report.unexpected
 
 
-def warm_sources(
-    init_from: Source | Mapping[str, Source] | None, state: LiveState
-) -> dict[str, Source]:
-    """``init_from`` by module. It is checked even when the run has checkpoints of its own."""
-    if init_from is None:
-        return {}
-    if not isinstance(init_from, Mapping):
-        init_from = {next(iter(state.modules)) if len(state.modules) == 1 else "model": init_from}
-    for name, source in init_from.items():
-        as_text(source)
-        if name not in state.modules:
-            raise ConfigError(
-                f"init_from is for {name!r}, which is not a module in state. "
-                f"{suggestion(name, state.modules)} Give it as {{name: source}}."
-            )
-    return dict(init_from)
+def _path_of(source: Any) -> Path | str:
+    return text if is_url(text := as_text(source)) else Path(text)

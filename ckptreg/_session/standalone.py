@@ -9,12 +9,10 @@ from ckptreg._policy.plan import ResumePlan
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._session.lineage import lineage_of
 from ckptreg._session.opened import Opened
 from ckptreg._session.ranks import Ranks
 from ckptreg._session.restoring import Restoration
-from ckptreg._session.resuming import left_out
-from ckptreg._state import divergence
+from ckptreg._session.resuming import note_origin
 from ckptreg._state.live import LiveState
 from ckptreg._storage.sources import Source, open_source
 
@@ -47,9 +45,5 @@ def resume_file(
             file, state, registry, plan, Ranks(), strict=strict, settings="edited"
         )
     restoration.apply()
-    report, header = restoration.report(), file.header
-    save_id = header.id if header else None
-    lineage_of(state).start_from((step, save_id), left_out(file, state, report))
-    if not (header and header.mark):
-        divergence.remember_loaded(state.modules.values())
+    note_origin(state, file, step, report := restoration.report())
     return report

@@ -79,6 +79,11 @@ class LiveState:
             for parameter, key in modules[name].parameter_keys().items()
         }
 
+    def main_object(self) -> object:
+        """The main module without its wrappers or, if there is no module, the first object."""
+        name = min(self.modules, key=lambda name: (name != "model", name), default=None)
+        return Unwrapped(self.modules[name]).module if name else next(iter(self.objects.values()))
+
     def is_sharded(self) -> bool:
         return any(is_sharded(p) for module in self.modules.values() for p in module.parameters())
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptreg._errors import StorageError
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.sharded import MANIFEST
+
+if TYPE_CHECKING:
+    from ckptreg._formats.encoding import Encoded
 
 LOCK = ".ckptreg.lock"
 TEMPORARY = ".ckptreg-tmp-"
@@ -25,6 +28,26 @@ class Item:
     size: int
     folder: bool = False
     target: str | None = None
+
+
+class Ready(NamedTuple):
+    """A checkpoint that is ready to be published.
+
+    Attributes:
+        encoded: What is left to write: the file, a folder's manifest, or nothing.
+        staging: The name of what has been written already: a folder's parts, or the whole file.
+        parts: The names of a folder's parts.
+        metadata: The description of those parts for ``torch.distributed.checkpoint``.
+    """
+
+    encoded: Encoded | None
+    staging: str | None = None
+    parts: Collection[str] = ()
+    metadata: bytes | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.encoded and self.staging)
 
 
 class Store(ABC):
@@ -94,6 +117,20 @@ class Store(ABC):
         """The folder in which to gather a sharded checkpoint, before it is moved to ``name``."""
         return name
 
+    def publish(self, name: str, ready: Ready) -> None:
+        """Make a checkpoint appear under a name, whole."""
+        encoded, staging, parts, metadata = ready
+        if encoded is None:
+            self.move_file(str(staging), name)
+        elif staging is None:
+            self.write(name, encoded, encoded.size_hint)
+        else:
+            if metadata:
+                self.write(f"{staging}/.metadata", [metadata])
+            self.write(f"{staging}/{MANIFEST}", encoded, encoded.size_hint)
+            self.move(staging, name, folder=True)
+            self._keep_only(name, parts)
+
     def read(self, name: str) -> bytes:
         """The whole of a small file, such as the index, which a writer may be replacing."""
         for retries in reversed(range(10)):
@@ -129,9 +166,9 @@ class Store(ABC):
         parts = self.list(name)
         for part in sorted(parts, key=lambda part: part == MANIFEST):
             carry(f"{name}/{part}", f"{new}/{part}")
-        self.keep_only(new, parts)
+        self._keep_only(new, parts)
 
-    def keep_only(self, folder: str, parts: Iterable[str]) -> None:
+    def _keep_only(self, folder: str, parts: Iterable[str]) -> None:
         """Remove the parts that an earlier save of the same name left in a folder."""
         for stale in self.list(folder).keys() - set(parts):
             if stale.endswith(".distcp"):

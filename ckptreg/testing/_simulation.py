@@ -11,11 +11,12 @@ from typing import Any
 from ckptreg._errors import ConfigError
 from ckptreg._formats.blob import Blob
 from ckptreg._policy.layout import Layout
-from ckptreg._policy.registry import Plugins
+from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import as_metrics, mistyped_metric
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._run import names, pruning
+from ckptreg._run import aliases, pruning
+from ckptreg._run.catalog import Catalog
 from ckptreg._run.draft import draft_save
 from ckptreg._run.files import Files
 from ckptreg._run.position import Lineage, Position
@@ -58,23 +59,21 @@ def simulate(
         late: Scores arrive after their save, as with ``record_metrics``.
         seconds_per_step: A checkpoint's ``time`` is its step times this.
     """
-    registry, steps = Plugins(plugins), list(steps)
-    layout = registry.layout(layout)
-    if layout.latest_kind == "pointer":  # It holds no step, and may be outside the directory.
-        layout = replace(layout, latest=None)
-    names.check_best_names(layout, registry.tracks())
-    files = _PaperFiles(_NoStore(), layout, registry, adopt=False)
+    policy, steps, store = Policy.of(plugins, layout), list(steps), _NoStore()
+    if policy.layout.latest_kind == "pointer":  # It holds no step, and may be in another directory.
+        policy.layout = replace(policy.layout, latest=None)
+    files = _SimulatedFiles(store, policy, Catalog(store.locate()))
     deleted: dict[int, int] = {}
     for step, metrics in _saves(steps, scores or {}):
-        before = {step, *(checkpoint.step for checkpoint in files.history)}
-        if problem := mistyped_metric(files.tracks, metrics, files.history, step):
-            raise ConfigError(problem.partition(" The step is saved")[0])
+        before = {step, *files.catalog.primary_files()}
+        if problem := mistyped_metric(policy.tracks, metrics, files.catalog.history, step):
+            raise ConfigError(problem)
         files.save(step, {} if late else metrics, time=step * seconds_per_step)
         if late and metrics:
-            files.score(step, metrics)
-            files.settle()
-        deleted.update(dict.fromkeys(before - {kept.step for kept in files.history}, step))
-    kept = [checkpoint.step for checkpoint in files.history]
+            files.catalog.add_scores(step, metrics)
+            files.name_and_prune()
+        deleted.update(dict.fromkeys(before - files.catalog.primary_files().keys(), step))
+    kept = list(files.catalog.primary_files())
     return Simulation(kept, dict(sorted(deleted.items())), files.listing(), pruning.judge(files))
 
 
@@ -95,23 +94,23 @@ def _saves(
         yield int(step), as_metrics({metric: values[index] for metric, values in scores.items()})
 
 
-class _PaperFiles(Files):
+class _SimulatedFiles(Files):
     """Does what ``Directory`` does at a save, less the reading and writing."""
 
     def save(self, step: int, metrics: Mapping[str, float], time: float) -> None:
         lineage = Lineage({(file.step, file.id) for file in self.catalog.files.values()})
-        draft = draft_save(self, Position(), lineage, step, metrics, only_if_best=False)
-        self.use(draft.catalog)
+        draft = draft_save(self, Position(lineage), step, metrics, only_if_best=False)
+        self.catalog = draft.catalog
         self.add(replace(draft.file, id=None, time=time))  # With no id, it is copied unread.
-        self.settle()
+        self.name_and_prune()
 
-    def settle(self) -> None:
-        names.update(self)
-        for file, _ in pruning.doomed(self, pruning.judge(self)):
-            self.forget(file.name)
+    def name_and_prune(self) -> None:
+        aliases.update(self)
+        for file, _ in pruning.files_to_delete(self, pruning.judge(self)):
+            self.catalog.remove(file.name)
 
     def delete(self, name: str, why: str) -> None:
-        self.forget(name)  # Without the line in the log, which would be untrue.
+        self.catalog.remove(name)  # Without the line in the log, which would be untrue.
 
     def listing(self) -> dict[str, int]:
         held = {name: file.step or 0 for name, file in self.catalog.files.items()}

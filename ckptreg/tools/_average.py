@@ -14,11 +14,12 @@ from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, MismatchError, listing, suggestion, warn
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.history import Mode
+from ckptreg._run.directory import Directory
 from ckptreg._session.opened import Opened, open_weights
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import outside, warn_if_shard
 from ckptreg.tools._output import Output, place_of
-from ckptreg.tools._runs import Run
+from ckptreg.tools._runs import open_run
 from ckptreg.tools._series import series_in
 from ckptreg.tools._tensors import Stream
 
@@ -75,7 +76,7 @@ def average(
     if last is not None or best is not None:
         if len(files) != 1 or None not in (last, best):
             raise ConfigError("Give one run directory, and either its last or its best.")
-        files = _files_of_run(Run(files[0], (), storage_options), last, best, metric, mode)
+        files = _files_of_run(open_run(files[0], (), storage_options), last, best, metric, mode)
     elif len(files) < 2:
         raise ConfigError("Give two files or more, or a run directory with last= or best=.")
     out = Output(output, files, overwrite=overwrite, options=storage_options)
@@ -92,7 +93,7 @@ def average(
 
 
 def _files_of_run(
-    run: Run, last: int | None, best: int | None, metric: str | None, mode: Mode | None
+    run: Directory, last: int | None, best: int | None, metric: str | None, mode: Mode | None
 ) -> list[Source]:
     where, count = run.store.locate(), last or best or 0
     if count < 1:
@@ -101,7 +102,7 @@ def _files_of_run(
     ranked, what = list(reversed(run.history)), "checkpoints"
     if best is not None:
         held = {name for checkpoint in run.history for name in checkpoint.metrics}
-        modes = {track.metric: track.mode for track in run.tracks if track.metric in held}
+        modes = {track.metric: track.mode for track in run.policy.tracks if track.metric in held}
         metric = metric or next(iter(modes), "")
         if metric not in held:
             hint = suggestion(metric, held) if held else "It has no scores; take its last."
@@ -119,7 +120,7 @@ def _files_of_run(
     return [checkpoint.path for checkpoint in sorted(ranked[:count], key=lambda c: c.step)]
 
 
-def _check_unnumbered_files(run: Run) -> None:
+def _check_unnumbered_files(run: Directory) -> None:
     """Refuse a folder whose names leave the run in doubt, and say what is not considered."""
     where, files = run.store.locate(), run.catalog.files
     if damaged := [name for name, file in files.items() if file.damage]:

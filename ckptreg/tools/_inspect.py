@@ -12,8 +12,8 @@ from ckptreg._formats.contents import Contents
 from ckptreg._formats.locate import STEP_KEYS, candidates, find_weights
 from ckptreg._formats.stored import Inert, StoredTensor, TorchValue, leaves
 from ckptreg._policy.scores import get_entry
-from ckptreg._run.catalog import INDEX, Catalog
 from ckptreg._run.header import Header, header_of
+from ckptreg._run.index import read_index
 from ckptreg._session.uniting import per_rank_of, unite
 from ckptreg._storage.sources import Source, StorageOptions, as_text, open_source, split
 from ckptreg.tools._folders import warn_if_shard
@@ -206,7 +206,7 @@ def _recorded_scores(header: Header, source: Source, options: StorageOptions) ->
     if as_text(source).startswith(("http://", "https://")):
         return header.metrics
     try:
-        index = Catalog.parse(split(source, options)[0].read(INDEX), INDEX)
+        index = read_index(split(source, options)[0])
     except StorageError as error:
         if not isinstance(error, NotFoundError):
             warn(f"Scores that came after the save are not shown. {error}")

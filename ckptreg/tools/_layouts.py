@@ -2,71 +2,45 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError
-from ckptreg._policy.history import Checkpoint, History, Track
+from ckptreg._policy.history import Track
 from ckptreg._policy.layout import Layout
+from ckptreg._policy.policy import Policy
 from ckptreg._policy.registry import Plugins
-from ckptreg._run.catalog import Catalog
 from ckptreg._run.header import KEY
+from ckptreg._run.index import INDEX, read_index, track_of
 from ckptreg._storage.sources import open_in
 from ckptreg._storage.store import Item, Store
-from ckptreg.hookspecs import hookimpl
-from ckptreg.tools._folders import SUFFIXES as SUFFIXES
+from ckptreg.tools._folders import SUFFIXES
 from ckptreg.tools._origins import MM_BESTS, origin_of
 from ckptreg.tools._series import layout_of, series_in
 
-TRAINERS = ("mmengine", "mmcv 1.x")
-_POINTER = "last_checkpoint"
+_TRAINERS = ("mmengine", "mmcv 1.x")
 
 
-@dataclass(frozen=True)
-class Naming:
-    """A layout and its tracked scores: a plugin that has no say in what is kept."""
+def policy_for(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
+    """These plugins, under the index's layout, else their own, else one that fits the files.
 
-    layout: Layout
-    tracks: tuple[Track, ...] = ()
-    origin: str | None = None
-
-
-class Linked:
-    """Keeps what a link or ``last_checkpoint`` leads to: deleting it would break that name."""
-
-    def __init__(self, store: Store, items: Mapping[str, Item], layout: Layout) -> None:
-        bests = {name for name in items if (match := layout.match(name)) and match.role == "best"}
-        targets = [item.target for name, item in items.items() if name not in bests]
-        if _POINTER in items and not items[_POINTER].folder and items[_POINTER].size >= 0:
-            targets.append(os.fsdecode(store.read(_POINTER)).strip())
-        self._names = {os.path.basename(target) for target in targets if target}
-
-    @hookimpl
-    def should_keep(self, checkpoint: Checkpoint, history: History) -> bool | None:
-        # The newest and the best stay under those reasons.
-        older = checkpoint.step < history[-1].step
-        return (older and os.path.basename(checkpoint.path) in self._names) or None
+    The run's own tracks count whatever is listed, so that its best is never let go. The plugins
+    that the index names are not imported.
+    """
+    index = read_index(store) if INDEX in items else None
+    if index and (names := index.policy.get("names")):
+        found = Policy(plugins, Layout(**names["layout"]), [*map(track_of, names["tracks"])])
+        found.origin = "ckptreg"
+    else:
+        found = _guess(store, items, plugins)
+        offered = any(getattr(plugin, "layout", None) for plugin in plugins.by_name.values())
+        if offered and found.origin not in _TRAINERS:  # As in a run, a trainer's outranks theirs.
+            found = replace(found, layout=plugins.layout(), tracks=[])
+    return replace(found, tracks=[*found.tracks, *plugins.tracks()])
 
 
-def recorded(index: Catalog | None) -> Naming | None:
-    """What the run's last writer went by. The plugins that it names are not imported."""
-    if index is None or "names" not in index.policy:
-        return None
-    names = index.policy["names"]
-    tracks = (
-        Track(**{**track, "entries": tuple(map(_entry, track["entries"]))})
-        for track in names["tracks"]
-    )
-    return Naming(Layout(**names["layout"]), tuple(tracks), "ckptreg")
-
-
-def _entry(stored: Any) -> Any:
-    return tuple(stored) if isinstance(stored, list) else stored
-
-
-def recognised(store: Store, items: Mapping[str, Item]) -> Naming:
+def _guess(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
     """Go by the files' names, and by the entries of one of them."""
     series = next(iter(series_in(items)), [])
     guess = layout_of(series) if series else None
@@ -75,16 +49,16 @@ def recognised(store: Store, items: Mapping[str, Item]) -> Naming:
     origin = origin_of(data)
     name = origin.name if origin else "ckptreg" if isinstance(data, dict) and KEY in data else None
     if origin and origin.plugin:
-        policy = Plugins([origin.plugin])
-        if numbered in (None, policy.layout().numbered):
-            return Naming(policy.layout(), tuple(policy.tracks()), name)
+        policy = Policy.of([origin.plugin])
+        if numbered in (None, policy.layout.numbered):
+            return replace(policy, plugins=plugins, origin=name)
     # In a file of its own, an unknown script's latest or best does not say which step it is.
     latest, best = (
         alias if name == "ckptreg" or (alias in items and items[alias].target) else None
         for alias in ("latest.pth", "best.pth")
     )
-    if name not in TRAINERS:
-        return Naming(replace(guess or Layout(), latest=latest, best=best), origin=name)
+    if name not in _TRAINERS:
+        return Policy(plugins, replace(guess or Layout(), latest=latest, best=best), [], name)
     unit = "iter" if "_iter_" in "".join(items) or "iter" in (numbered or "") else "epoch"
     layout = replace(
         guess or Layout(unit + "_{step}.pth"),
@@ -93,7 +67,7 @@ def recognised(store: Store, items: Mapping[str, Item]) -> Naming:
         best_kind="file",
         best_omits=("optimizer",),
     )
-    return Naming(layout, (Track("score", entries=MM_BESTS, keep=False),), name)
+    return Policy(plugins, layout, [Track("score", entries=MM_BESTS, keep=False)], name)
 
 
 def _sample(store: Store, items: Mapping[str, Item], series: list[str]) -> Any:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ckptreg._policy.history import Mode
-from ckptreg._policy.retention import Verdict
+from ckptreg._policy.retention import UNOPPOSED, Verdict
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.catalog import SET_ASIDE
+from ckptreg._run.directory import Directory
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import outside
-from ckptreg.tools._runs import Run, files_by_step, size_of
+from ckptreg.tools._runs import open_run, plugins_as_in, size_of
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,9 @@ def ls(
     storage_options: StorageOptions = None,
 ) -> Listing:
     """List a run, even a live one. With ``plugins``, the reasons are theirs and not the run's."""
-    run = Run(directory, plugins, storage_options)
+    run = open_run(directory, plugins, storage_options)
     catalog, items = run.catalog, run.scan.items
-    steps = files_by_step(run)
+    steps = run.catalog.files_by_step()
 
     def listed(verdict: Verdict) -> ListedStep:
         step = verdict.checkpoint.step
@@ -90,13 +91,15 @@ def ls(
     for link, target in catalog.links.items():
         if target not in items:
             damaged[link] = f"{run.store.locate(link)} is a link to {target}, which is not there."
+    with plugins_as_in(run):
+        verdicts = run.verdicts()
     known = {*catalog.files, *catalog.links}
     return Listing(
         directory=str(run.store.locate()),
-        origin=run.origin,
-        plugins=tuple(run.listed.by_name or catalog.policy.get("plugins", ())),
-        tracked={track.metric: track.mode for track in run.tracks},
-        checkpoints=tuple(map(listed, run.verdicts())),
+        origin=run.policy.origin,
+        plugins=tuple(run.policy.plugins.by_name or catalog.policy.get("plugins", ())),
+        tracked={track.metric: track.mode for track in run.policy.tracks},
+        checkpoints=tuple(map(listed, verdicts)),
         scores={step: scores for step, scores in sorted(catalog.scores.items()) if scores},
         damaged=damaged,
         others=outside(run.store, items, known),
@@ -104,11 +107,11 @@ def ls(
     )
 
 
-def _reasons(run: Run, verdict: Verdict) -> tuple[str, ...]:
+def _reasons(run: Directory, verdict: Verdict) -> tuple[str, ...]:
     then = run.catalog.reasons.get(verdict.checkpoint.step)
-    if run.listed.by_name or then is None:
+    if run.policy.plugins.by_name or then is None:
         return verdict.reasons if verdict.keep else ()
     # The plugins' votes are as of the last save. The core's reasons, such as a pin, are today's.
     votes = [reason for reason in then if reason in run.catalog.policy.get("plugins", ())]
-    unopposed = tuple(then) == verdict.reasons
-    return (*votes, *(verdict.reasons if verdict.needed or unopposed else ()))
+    was_opposed = verdict.reasons == UNOPPOSED != tuple(then)
+    return (*votes, *(() if was_opposed else verdict.reasons))

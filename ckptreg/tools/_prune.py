@@ -9,13 +9,12 @@ from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, 
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run import pruning
 from ckptreg._run.catalog import SET_ASIDE
+from ckptreg._run.directory import Directory
 from ckptreg._run.header import header_of
 from ckptreg._storage.sources import Source, StorageOptions, open_in
 from ckptreg._storage.store import Item
 from ckptreg.tools._folders import outside
-from ckptreg.tools._runs import Run, files_by_step, size_of
-
-_FOREIGN = "not written by this run"
+from ckptreg.tools._runs import locked, open_run, plugins_as_in, size_of
 
 
 @dataclass(frozen=True)
@@ -64,16 +63,17 @@ def prune(
         take_over: Needed to change a directory at a URL, where that would stop a live run.
         storage_options: For fsspec, where the directory is a URL.
     """
-    run = Run(directory, plugins, storage_options, adopt=adopt)
-    if not (set_aside or run.listed.implements("should_keep")):
+    run = open_run(directory, plugins, storage_options, adopt=adopt)
+    if not (set_aside or run.policy.plugins.implements("should_keep")):
         raise ConfigError(
             "No plugin that deletes checkpoints is listed. Add one, such as keep_last."
         )
     if not run.history and (others := outside(run.store, run.scan.items, run.catalog.files)):
         warn(f"{run.store.locate()} has no numbered checkpoints. {listing(others)} are left alone.")
     if not delete:
-        return _plan(run, set_aside=set_aside)
-    with run.locked(take_over=take_over):
+        with plugins_as_in(run):
+            return _plan(run, set_aside=set_aside)
+    with locked(run, take_over=take_over), plugins_as_in(run):
         plan = _plan(run, set_aside=set_aside)
         if plan.deleted:
             _verify_survivors(run)
@@ -91,33 +91,33 @@ def pin(
     directory: Source, step: int, *, take_over: bool = False, storage_options: StorageOptions = None
 ) -> None:
     """Protect a step from retention. The run must not be live; ``take_over`` is as in ``prune``."""
-    _set_pin(Run(directory, (), storage_options), step, pinned=True, take_over=take_over)
+    _set_pin(open_run(directory, (), storage_options), step, pinned=True, take_over=take_over)
 
 
 def unpin(
     directory: Source, step: int, *, take_over: bool = False, storage_options: StorageOptions = None
 ) -> None:
     """Leave a step to the plugins again. Nothing is deleted until the next save or ``prune``."""
-    _set_pin(Run(directory, (), storage_options), step, pinned=False, take_over=take_over)
+    _set_pin(open_run(directory, (), storage_options), step, pinned=False, take_over=take_over)
 
 
-def _set_pin(run: Run, step: int, *, pinned: bool, take_over: bool) -> None:
-    if step not in files_by_step(run) and (pinned or not run.catalog.is_protected(step)):
+def _set_pin(run: Directory, step: int, *, pinned: bool, take_over: bool) -> None:
+    if step not in run.catalog.files_by_step() and (pinned or not run.catalog.is_protected(step)):
         raise ConfigError(
             f"{run.store.locate()} has no checkpoint of step {step}. The newest are: "
             f"{listing(checkpoint.step for checkpoint in reversed(run.history))}."
         )
-    with run.locked(take_over=take_over):
-        run.pin(step, pinned=pinned)
+    with locked(run, take_over=take_over):
+        run.pin(step) if pinned else run.unpin(step)
 
 
-def _plan(run: Run, *, set_aside: bool) -> Pruning:
-    verdicts, steps = run.verdicts(), files_by_step(run)
-    doomed = {file.name for file, _ in pruning.doomed(run.files, verdicts)}
+def _plan(run: Directory, *, set_aside: bool) -> Pruning:
+    verdicts, steps = run.verdicts(), run.catalog.files_by_step()
+    doomed = {file.name for file, _ in pruning.files_to_delete(run.files, verdicts)}
     adopting = run.files.adopt
-    run.files.adopt = run.files.releases_held = True
-    if_adopted = [file.name for file, _ in pruning.doomed(run.files, run.verdicts())]
-    run.files.adopt = run.files.releases_held = adopting
+    run.files.adopt = run.files.release_held = True
+    if_adopted = [file.name for file, _ in pruning.files_to_delete(run.files, run.verdicts())]
+    run.files.adopt = run.files.release_held = adopting
     files = [
         PrunedFile(
             file.name,
@@ -131,7 +131,7 @@ def _plan(run: Run, *, set_aside: bool) -> Pruning:
     for name, item in _set_aside(run) if set_aside else ():
         goes = adopting or _is_ours(run, name, item)
         size = size_of(run.store, name, item)
-        files.append(PrunedFile(name, None, size, ("set aside" if goes else _FOREIGN,)))
+        files.append(PrunedFile(name, None, size, ("set aside" if goes else pruning.FOREIGN,)))
         doomed |= {name} if goes else set()
         if_adopted.append(name)
     deleted = tuple(file for file in files if file.name in doomed)
@@ -144,10 +144,11 @@ def _total(files: Iterable[PrunedFile]) -> int:
     return sum(file.size for file in files)
 
 
-def _verify_survivors(run: Run) -> None:
+def _verify_survivors(run: Directory) -> None:
     """Nothing goes on the strength of a file whose tensors nobody has read since it was saved."""
-    steps = run.catalog.by_step()
-    for step in {*list(steps)[-1:], *(s for s in run.files.winners() if s is not None)}:
+    steps = run.catalog.files_by_step()
+    bests = run.catalog.winners(run.policy.tracks).values()
+    for step in {*(newest.step for newest in run.history[-1:]), *bests}:
         for file in steps[step]:
             try:
                 with open_in(run.store, file.name, folder=file.folder) as contents:
@@ -158,17 +159,17 @@ def _verify_survivors(run: Run) -> None:
                 ) from error
 
 
-def _set_aside(run: Run) -> Iterator[tuple[str, Item]]:
+def _set_aside(run: Directory) -> Iterator[tuple[str, Item]]:
     """The layout's files in the folders that going back has made. Links lead nowhere of ours."""
     top = run.scan.items.get(SET_ASIDE)
     folders = run.store.list(SET_ASIDE) if top and top.folder else {}
     for folder in sorted(name for name, item in folders.items() if item.folder and not item.target):
         for name, item in sorted(run.store.list(f"{SET_ASIDE}/{folder}").items()):
-            if run.layout.match(name):
+            if run.policy.layout.match(name):
                 yield f"{SET_ASIDE}/{folder}/{name}", item
 
 
-def _is_ours(run: Run, name: str, item: Item) -> bool:
+def _is_ours(run: Directory, name: str, item: Item) -> bool:
     try:
         with open_in(run.store, name, folder=item.folder) as contents:
             header = header_of(contents)
@@ -177,7 +178,7 @@ def _is_ours(run: Run, name: str, item: Item) -> bool:
     return header is not None and header.run == run.catalog.run
 
 
-def _clear(run: Run, names: list[str]) -> None:
+def _clear(run: Directory, names: list[str]) -> None:
     for name in names:
         run.files.delete(name, "it was set aside")
         for folder in (name.rpartition("/")[0], SET_ASIDE):

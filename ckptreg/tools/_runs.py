@@ -2,109 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
-from ckptreg._errors import (
-    ConfigError,
-    DirectoryBusyError,
-    suggestion,
-    warn,
-)
+from ckptreg._errors import ConfigError, DirectoryBusyError, suggestion
+from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._run.catalog import INDEX, Catalog, File
 from ckptreg._run.directory import Directory
-from ckptreg._run.scan import Scan
-from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, split, store_at
+from ckptreg._storage.sources import (
+    Source,
+    StorageOptions,
+    as_text,
+    is_url,
+    open_in,
+    split,
+    store_at,
+)
 from ckptreg._storage.store import Item, Store
-from ckptreg.tools._layouts import TRAINERS, Linked, Naming, recognised, recorded
+from ckptreg.tools._layouts import policy_for
+
+_POINTER = "last_checkpoint"
 
 
-class Run(Directory):
-    """The layout is the index's, else a listed plugin's, else the one that the files suggest."""
-
-    def __init__(
-        self,
-        directory: Source,
-        plugins: Iterable[PluginSpec] = (),
-        options: StorageOptions = None,
-        *,
-        adopt: bool = False,
-    ) -> None:
-        if not is_folder(directory, options):
-            raise ConfigError(f"{as_text(directory)} is a file. Name its run's directory.")
-        specs = list(plugins) if isinstance(plugins, Iterator) else plugins
-        store, self.listed = store_at(directory, options), Plugins(specs)
-        items = store.list()
-        index = Catalog.parse(store.read(INDEX), store.locate(INDEX)) if INDEX in items else None
-        naming = recorded(index)
-        if naming is None:
-            naming = recognised(store, items)
-            offered = any(getattr(p, "layout", None) for p in self.listed.by_name.values())
-            if offered and naming.origin not in TRAINERS:  # As in a run, theirs outranks it.
-                naming = Naming(self.listed.layout(), origin=naming.origin)
-        self.origin = naming.origin
-        # The run's own tracks count whatever is listed, so that its best is never let go.
-        voters = Plugins([naming, *specs, Linked(store, items, naming.layout)])
-        super().__init__(store, voters, naming.layout, adopt=adopt)
-        self.files.releases_held = adopt
-        self._check_listed()
-
-    def _check_listed(self) -> None:
-        held = {metric for scores in self.catalog.scores.values() for metric in scores}
-        for track in self.listed.tracks():
-            if track.keep and held and track.metric not in held:
-                raise ConfigError(
-                    f"{self.store.locate()} has no score {track.metric!r}. "
-                    f"{suggestion(track.metric, held)}"
-                )
-        for name, plugin in self.listed.stateful().items():
-            if hasattr(plugin, "should_keep"):
-                warn(f"Plugin {name!r} votes without the state that it had in the run.")
-
-    @contextmanager
-    def locked(self, *, take_over: bool) -> Iterator[None]:
-        """Be the directory's writer for a moment."""
-        where = self.store.locate()
-        if is_url(str(where)) and not take_over:
+def open_run(
+    directory: Source,
+    plugins: Iterable[PluginSpec] = (),
+    options: StorageOptions = None,
+    *,
+    adopt: bool = False,
+) -> Directory:
+    """Open anyone's run directory as a visitor."""
+    if not is_folder(directory, options):
+        raise ConfigError(f"{as_text(directory)} is a file. Name its run's directory.")
+    store, listed = store_at(directory, options), Plugins(plugins)
+    items = store.list()
+    run = Directory(store, policy_for(store, items, listed), adopt=adopt)
+    run.files.release_held, run.files.linked = adopt, _linked(store, items, run.policy.layout)
+    held = {metric for scores in run.catalog.scores.values() for metric in scores}
+    for track in listed.tracks():
+        if track.keep and held and track.metric not in held:
             raise ConfigError(
-                f"{where} has no lock, and a change would stop any run that is still writing "
-                "there. If none is, pass take_over=True."
+                f"{store.locate()} has no score {track.metric!r}. {suggestion(track.metric, held)}"
             )
-        try:
-            self.claim()
-            yield
-        except DirectoryBusyError as error:
-            raise DirectoryBusyError(
-                f"A run is writing in {where}, and only it may change what is there. Try again "
-                "once it has stopped."
-            ) from error
-        finally:
-            self.release()
-
-    def refresh(self) -> Scan:
-        scan = super().refresh()
-        if not self._writing:
-            self._reasons, self._indexed = self.catalog.reasons, scan.indexed
-        return scan
-
-    def _write_index(self) -> None:
-        """Store pins and deletions. The policy and its reasons are the run's, not the visitor's."""
-        catalog = replace(self.catalog, reasons=self._reasons)
-        if not catalog.policy:
-            if not (self._indexed or catalog.pins or any(f.id for f in catalog.files.values())):
-                return
-            # The layout was a guess, so the run's first writer must read others' files for itself.
-            ours = {name: file for name, file in catalog.files.items() if file.id}
-            catalog = replace(catalog, files=ours, inherited={})
-        self.store.write(INDEX, [catalog.dump()])
+    return run
 
 
-def files_by_step(run: Run) -> dict[int, list[File]]:
-    """The undamaged files of each step, marked ones included."""
-    return {file.step or 0: [file] for file in run.catalog.marked()} | run.catalog.by_step()
+def _linked(store: Store, items: Mapping[str, Item], layout: Layout) -> set[str]:
+    """The names that ``last_checkpoint`` or a link leads to, other than a best name."""
+    bests = {name for name in items if (match := layout.match(name)) and match.role == "best"}
+    targets = [item.target for name, item in items.items() if name not in bests]
+    if _POINTER in items and not items[_POINTER].folder and items[_POINTER].size >= 0:
+        targets.append(os.fsdecode(store.read(_POINTER)).strip())
+    return {os.path.basename(target) for target in targets if target}
+
+
+@contextmanager
+def plugins_as_in(run: Directory) -> Iterator[None]:
+    """For the moment, give each plugin that votes the state that it had at the run's last save."""
+    stateful = run.policy.plugins.stateful()
+    voters = {
+        f"plugin:{n}": plugin for n, plugin in stateful.items() if hasattr(plugin, "should_keep")
+    }
+    with ExitStack() as undo:
+        if voters and (newest := run.catalog.newest()):
+            # These import torch, which a listing does not otherwise need.
+            from ckptreg._session.opened import Opened
+            from ckptreg._state.transaction import detached
+
+            with open_in(run.store, newest.name, folder=newest.folder) as contents:
+                file = Opened(contents, run.policy.layout, rank=0)
+                stored = file.header.plugins if file.header else {}
+                for name in voters.keys() & stored.keys():
+                    plugin, own = voters[name], detached(voters[name].state_dict())
+                    undo.callback(plugin.load_state_dict, own)
+                    plugin.load_state_dict(file.reviver.revive(stored[name], own, (name,)))
+        yield
+
+
+@contextmanager
+def locked(run: Directory, *, take_over: bool) -> Iterator[None]:
+    """Be the directory's writer for a moment."""
+    where = run.store.locate()
+    if is_url(str(where)) and not take_over:
+        raise ConfigError(
+            f"{where} has no lock, and a change would stop any run that is still writing "
+            "there. If none is, pass take_over=True."
+        )
+    try:
+        run.claim()
+        yield
+    except DirectoryBusyError as error:
+        raise DirectoryBusyError(
+            f"A run is writing in {where}, and only it may change what is there. Try again "
+            "once it has stopped."
+        ) from error
+    finally:
+        run.release()
 
 
 def is_folder(source: Source, options: StorageOptions) -> bool:

@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
 from ckptreg._formats.sharded import MANIFEST, has_parts
-from ckptreg._run.catalog import INDEX, SET_ASIDE
+from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.header import header_of
+from ckptreg._run.index import INDEX
 from ckptreg._secrets import scrub
 from ckptreg._storage.sources import (
     Source,
@@ -31,7 +32,7 @@ from ckptreg.tools._folders import (
     shards_in,
     starts_as_checkpoint,
 )
-from ckptreg.tools._runs import Run, is_folder, size_of
+from ckptreg.tools._runs import is_folder, open_run, size_of
 
 Status = Literal["ok", "unverified", "skipped", "non-finite", "damaged", "unreadable"]
 
@@ -149,12 +150,12 @@ def _in_folder(folder: str, options: StorageOptions) -> Iterator[_Job]:
         yield _Job(folder, sum(item.size for item in items.values()))
         return
     ours = INDEX in items or any(i.folder and has_checkpoint_name(n) for n, i in items.items())
-    run = Run(folder, (), options) if ours else None
+    run = open_run(folder, (), options) if ours else None
     for name in sorted(items, key=in_natural_order):
         item, path = items[name], f"{folder.rstrip('/')}/{name}"
-        if name.startswith(".") or item.target in items or (run and name in run.scan.unfinished):
+        if name.startswith(".") or item.target in items or (run and name in run.scan.leftovers):
             continue
-        in_run = bool(run and INDEX in items and run.layout.match(name))
+        in_run = bool(run and INDEX in items and run.policy.layout.match(name))
         try:
             if in_run or (not item.folder and _is_checkpoint(store, name, item)):
                 yield _Job(path, size_of(store, name, item), None if item.target else folder)

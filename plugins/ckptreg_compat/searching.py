@@ -7,7 +7,10 @@ import os
 from collections import defaultdict
 from typing import Any
 
-from ckptreg._session.latest import newest_to_resume
+from ckptreg._policy.policy import Policy
+from ckptreg._run import finding
+from ckptreg._run.directory import Directory
+from ckptreg._storage.sources import store_at
 from ckptreg_compat.messages import Backlog, speaking_to
 
 FilePath = str | os.PathLike[str]
@@ -21,7 +24,8 @@ def find_newest(output_dir: FilePath, policy: Any) -> str | None:
     names = os.listdir(output_dir) if os.path.isdir(output_dir) else []
     print(f"Checkpoints in {output_dir}: {sorted(filter(policy.layout.match, names))}")
     with speaking_to(backlog_of(output_dir)):
-        newest = newest_to_resume(output_dir, plugins=[policy])
+        run = Directory(store_at(output_dir), Policy.of([policy]))
+        newest = finding.verified(finding.newest_to_resume, run)
     return None if newest is None else os.path.join(output_dir, os.path.basename(newest))
 
 

@@ -35,7 +35,7 @@ mode = "max"
     ],
 )
 def test_plugin_options(text, options):
-    assert plugin_spec(text) == {"type": "x", **options}
+    assert plugin_spec(text) == ({"type": "x", **options} if options else "x")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 import ckptreg
 from ckptreg import Checkpoint, History, hookimpl
 from ckptreg._policy.registry import Plugins
-from ckptreg._policy.retention import verdicts
+from ckptreg._policy.retention import verdict
 from support.runs import assert_same, names, network, snapshot, steps, train, training
 
 
@@ -17,7 +17,8 @@ def plugin(hook, function, **options):
 
 
 def kept(specs, checkpoints):
-    return [v.checkpoint.step for v in verdicts(Plugins(specs), History(checkpoints), {}) if v.keep]
+    plugins, history = Plugins(specs), History(checkpoints)
+    return [c.step for c in history if verdict(plugins, c, history).keep]
 
 
 def best(k, mode="max"):
@@ -227,12 +228,70 @@ def yielding(self):
         ([object()], "not a plugin"),
         ([plugin("should_kep", lambda self: True)], "Did you mean 'should_keep'"),
         ([plugin("should_keep", lambda self, ckpt: True)], "no argument 'ckpt'"),
-        ([plugin("on_save", yielding, wrapper=True)], "wrapper"),
+        ([plugin("on_save", yielding)], "wrapper=True"),
+        ([plugin("on_save", lambda self: None, wrapper=True)], "must yield"),
     ],
 )
 def test_mistakes_fail_at_construction(plugins, message, tmp_path):
     with pytest.raises((ckptreg.ConfigError, ckptreg.PluginError), match=message):
         ckptreg.Checkpointer(tmp_path, training(), plugins=plugins)
+
+
+def test_a_wrapper_runs_around_the_other_plugins(tmp_path):
+    calls = []
+
+    def around(self, checkpoint):
+        calls.append(f"before {checkpoint.step}")
+        result = yield
+        calls.append("after")
+        return result
+
+    plugins = [
+        plugin("on_save", lambda self: calls.append("first")),
+        plugin("on_save", around, wrapper=True),
+        plugin("on_save", lambda self: calls.append("second")),
+    ]
+    ckptreg.Checkpointer(tmp_path, training(), plugins=plugins).save(3)
+    assert calls == ["before 3", "first", "second", "after"]
+
+
+def test_a_wrapper_can_change_the_votes_and_is_named_for_it(tmp_path):
+    class KeepOdd:
+        @hookimpl(wrapper=True)
+        def should_keep(self, checkpoint):
+            votes = yield
+            return [*votes, True] if checkpoint.step % 2 else votes
+
+    ckpt = ckptreg.Checkpointer(
+        tmp_path, training(), plugins=[{"type": "keep_last", "n": 1}, KeepOdd()]
+    )
+    for step in range(3):
+        ckpt.save(step)
+    reasons = {v.checkpoint.step: v.reasons for v in ckpt.explain()}
+    assert reasons == {1: ("KeepOdd",), 2: ("keep_last", "newest")}
+
+
+@pytest.mark.parametrize("style", ["wrapper", "hookwrapper"])
+def test_an_error_inside_a_wrapper_keeps_its_plugins_name(style, tmp_path):
+    class Broken:
+        @hookimpl
+        def on_save(self):
+            raise ValueError("no")
+
+    plugins = [plugin("on_save", yielding, **{style: True}), Broken()]
+    with pytest.raises(ckptreg.PluginError, match="^Plugin 'Broken' failed in on_save"):
+        ckptreg.Checkpointer(tmp_path, training(), plugins=plugins).save(0)
+
+
+def test_an_optional_hook_that_this_version_lacks_is_ignored(tmp_path):
+    later = plugin("on_something_new", lambda self, anything: 1 / 0, optionalhook=True)
+    assert ckptreg.Checkpointer(tmp_path, training(), plugins=[later]).save(0).step == 0
+
+
+def test_calls_are_traced_in_the_debug_log(tmp_path, caplog):
+    caplog.set_level("DEBUG", "ckptreg")
+    ckptreg.Checkpointer(tmp_path, training(), plugins=[{"type": "keep_last", "n": 1}]).save(0)
+    assert "Plugin 'keep_last' answered should_keep with True" in caplog.messages
 
 
 def test_an_explicit_layout_outranks_the_plugins(tmp_path):

@@ -56,7 +56,7 @@ def test_a_reader_follows_a_file_that_is_overwritten_after_it_is_opened(plugins,
 
     def overwritten(store, file):
         blob = real(store, file)
-        if store is not writer._directory.store and file == writer.layout.latest and later:
+        if store is not writer._job.directory.store and file == writer.layout.latest and later:
             fill(state, later[-1])
             writer.save(later.pop())
         return blob

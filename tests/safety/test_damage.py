@@ -139,7 +139,7 @@ def test_a_newer_index_is_refused(tmp_path):
         json.dumps({"format": 2, "crc32": zlib.crc32(b"{}", 2), "index": {}})
     )
     with pytest.raises(ckptreg.CheckpointError, match="format version 2"):
-        Run(tmp_path)
+        Run(tmp_path).resume()
 
 
 def test_running_out_of_memory_is_not_taken_for_damage(tmp_path, monkeypatch):

@@ -89,8 +89,6 @@ def test_a_reader_does_not_give_up_while_the_run_moves_on(moments, how, tmp_path
     with surroundings("default"), ckptreg.Checkpointer(tmp_path, small(), plugins=[LAST]) as writer:
         writer.save(next(steps))
         reader, last = ckptreg.Checkpointer(tmp_path, small()), len(moments)
-        if how == "find_latest":  # It begins with the scan that `reader` has already made.
-            moments = [moment + 1 for moment in moments]
         with overtaken(moments, lambda: writer.save(next(steps))):
             found = reader.resume().path if how == "resume" else ckptreg.find_latest(tmp_path)
     assert found == tmp_path / f"step_{last}.pth"

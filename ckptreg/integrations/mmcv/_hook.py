@@ -13,6 +13,7 @@ import ckptreg
 from ckptreg._errors import logger, warn
 from ckptreg._policy.registry import Plugins
 from ckptreg.integrations import _stock, _weights
+from ckptreg.integrations._checkpointer import TrainerCheckpointer
 from ckptreg.integrations._relay import relay_to
 from ckptreg.integrations.mmcv import _files, _neighbours
 
@@ -79,11 +80,11 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         self._late = _Late(self)
         self._saved: int | None = None
         self._generators: dict[str, Any] | None = None
-        self._checkpointer: ckptreg.Checkpointer | None = None
+        self._checkpointer: TrainerCheckpointer | None = None
         self._unconfirmed: int | None = None
 
     @property
-    def checkpointer(self) -> ckptreg.Checkpointer:
+    def checkpointer(self) -> TrainerCheckpointer:
         """The run's ``Checkpointer``, once the run has begun."""
         if self._checkpointer is None:
             raise ckptreg.ConfigError(
@@ -108,7 +109,7 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
     def _start(self, runner: BaseRunner) -> None:
         relay_to(runner.logger)
         optimizers = _files.optimizers(runner) if self.save_optimizer else {}
-        self._checkpointer = ckptreg.Checkpointer(
+        self._checkpointer = TrainerCheckpointer(
             _stock.directory(self.out_dir, runner.work_dir),
             {"model": _files.model(runner), **optimizers},
             plugins=[
@@ -129,8 +130,8 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
     def _load(self, runner: BaseRunner) -> None:
         if self._resume:
             source = None if self._resume is True else self._resume
-            resumed = self.checkpointer.resume(
-                source, skip=self._skip, strict=self._strict, settings="edited"
+            resumed = self.checkpointer.resume_as_configured(
+                source, skip=self._skip, strict=self._strict
             )
             if resumed.path is not None:
                 self._continue(runner, resumed)

@@ -12,7 +12,7 @@ from mmengine.fileio import get_file_backend
 from mmengine.fileio.backends import prefix_to_backends
 
 from ckptreg import ConfigError
-from ckptreg._run.catalog import INDEX
+from ckptreg._run.index import INDEX
 from ckptreg._storage.lease import LEASE
 
 Options = Mapping[str, Any] | None

@@ -12,7 +12,7 @@ from mmengine.runner import Runner
 
 from ckptreg import ConfigError, NotFoundError, find_latest
 from ckptreg._errors import logger
-from ckptreg._policy.registry import Plugins
+from ckptreg._policy.policy import Policy
 from ckptreg._run.directory import Directory
 from ckptreg._storage.sources import store_at
 from ckptreg.integrations import _stock
@@ -143,7 +143,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         elif _private.resumes(runner) or self._options.init_from:
             folder, layout = self._options.place(self, runner)
             options, pointer = self.sources.storage_options, Pointer(runner.work_dir)
-            history = Directory(store_at(folder, options), Plugins(), layout).history
+            history = Directory(store_at(folder, options), Policy.of(layout=layout)).history
             source = pointer.before_leftovers(history)
             if source := source or find_latest(folder, layout=layout, storage_options=options):
                 load(source)

@@ -16,6 +16,7 @@ from mmengine.runner import Runner
 import ckptreg
 from ckptreg._errors import logger
 from ckptreg.integrations import _stock
+from ckptreg.integrations._checkpointer import TrainerCheckpointer
 from ckptreg.integrations.mmengine import _files, _listeners, _private, _progress, _sources, _state
 from ckptreg.integrations.mmengine._best import SaveBest
 from ckptreg.integrations.mmengine._options import Options
@@ -39,7 +40,7 @@ class Training:
         self._meta = _files.Meta(runner)
         self._state = _state.RunnerState(runner, options, unsaved)
         self._best = SaveBest(hook, self._hub, self._folder, layout) if hook.save_best else None
-        self.checkpointer = ckptreg.Checkpointer(
+        self.checkpointer = TrainerCheckpointer(
             self._folder,
             self._state.objects,
             plugins=[
@@ -117,12 +118,8 @@ class Training:
     def _resume(self, source: str | None, *, pin: bool = False) -> bool:
         runner, state, checkpointer = self._runner, self._state, self.checkpointer
         with _listeners.averages_restored(runner):
-            resumed = checkpointer.resume(
-                source,
-                skip=state.skipped(),
-                strict=self._options.strict,
-                settings="edited",
-                pin=pin,
+            resumed = checkpointer.resume_as_configured(
+                source, skip=state.skipped(), strict=self._options.strict, pin=pin
             )
         if resumed.step is None:
             return False

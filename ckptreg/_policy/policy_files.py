@@ -37,10 +37,9 @@ def read_policy(path: str | os.PathLike[str]) -> list[Any]:
         raise ConfigError(f'{path} {found}. Start each with [[plugins]], then type = "its name".')
     for place, plugin in zip(_places(text, len(plugins)), plugins, strict=True):
         try:
-            build(plugin if isinstance(plugin, str | dict) else {"value": plugin})
+            build(plugin if isinstance(plugin, dict) else {"type": plugin})
         except CheckpointError as error:
-            problem = str(error).partition(" Give options as")[0]  # That advice is for Python.
-            raise type(error)(f"{path}, {place}: {problem}") from error
+            raise type(error)(f"{path}, {place}: {error}") from error
     return plugins
 
 
