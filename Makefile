@@ -14,23 +14,26 @@ test-slow: .venv/ready .venv-azurite/ready
 	$(BIN)/pytest -n 2 -m slow
 
 test-onedl: .venv-onedl/ready
-	.venv-onedl/bin/python -m pytest -n 2 tests/mmengine_hook
+	.venv-onedl/bin/python -m pytest -n 2 tests/integrations/mmengine
 
 test-mmseg: .venv-mmseg/ready
-	.venv-mmseg/bin/python -m pytest tests/mmengine_hook/test_configs.py tests/swin_to_mm -k mmseg
+	.venv-mmseg/bin/python -m pytest -k mmseg \
+		tests/integrations/mmengine/test_configs.py tests/plugins/swin_to_mm
 
 test-mmpretrain: .venv-mmpretrain/ready
-	.venv-mmpretrain/bin/python -m pytest tests/mmengine_hook/test_openmmlab.py \
-		tests/swin_to_mm/test_in_mmpretrain.py
+	.venv-mmpretrain/bin/python -m pytest tests/integrations/mmengine/test_openmmlab.py \
+		tests/plugins/swin_to_mm/test_in_mmpretrain.py
 
 test-mmcv: .venv-mmcv/ready
-	.venv-mmcv/bin/python -m pytest tests/mmcv_hook
+	.venv-mmcv/bin/python -m pytest tests/integrations/mmcv
 
 test-oldest: .venv/ready .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest -n 2 -m "not slow" tests/core tests/policies tests/cli \
-		tests/distributed/test_stores.py tests/safety/test_leases.py \
-		tests/project/test_torch_private.py tests/project/test_format1.py \
-		--ignore tests/core/test_exact_resume.py --ignore tests/cli/test_places.py
+	.venv-oldest/bin/python -m pytest -n 2 -m "not slow" \
+		tests/session tests/state tests/formats tests/storage tests/policy tests/cli \
+		tests/run/test_divergence.py tests/run/test_holding.py tests/plugins/policies \
+		tests/test_secrets.py tests/test_torch_private.py tests/project/test_format1.py \
+		--ignore tests/session/ranks --ignore tests/session/test_exact_resume.py \
+		--ignore tests/storage/test_object_store.py --ignore tests/cli/test_places.py
 	OLDEST_PYTHON=$(CURDIR)/.venv-oldest/bin/python $(BIN)/pytest tests/project/test_across_stacks.py
 
 test-install: .venv/ready

@@ -20,7 +20,7 @@ from support.ranks import on_ranks
 from support.reference import Attributes
 from support.runs import assert_same, fill, names, snapshot, train, training
 
-FROZEN = Path(__file__).parents[1] / "data" / "format2" / "stages"
+FROZEN = Path(__file__).parents[2] / "data" / "format2" / "stages"
 WIDE = 600  # State with such a square weight is compared while rank 0 is writing it.
 
 
