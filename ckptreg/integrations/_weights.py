@@ -20,12 +20,13 @@ from ckptreg._state import divergence
 from ckptreg._state.wrappers import Unwrapped
 from ckptreg._storage.sources import Source, StorageOptions
 
-# A file does not say which of its tensors were learned, so the last part of a key has to tell.
+# The usual names of learned tensors, for a spare key about which the model itself says nothing.
 _LEARNED = re.compile(
     r"(?!ema_)(\w+_)?(weight|bias|bias_table|gamma|beta|token|embed|embedding|layer_scale)"
-    r"(_?\d+|_[gv]|_orig|_[ih]h\w*)?|running_(mean|var)"
+    r"(_?\d+|_[gv]|_orig|_[ih]h\w*)?|running_(mean|var)|lora_\w+|logit_scale|rel_pos_[hw]"
 )
 _NOT_LEARNED = ("class_weight", "loss_weight", "masked_bias", "pos_weight")
+_NUMBERS = re.compile(r"\d+")
 
 
 def fill(
@@ -95,7 +96,7 @@ def _check_evaluation(report: LoadReport, model: Unwrapped) -> None:
     ]
     if missing:
         problems.append(f"the file lacks {listing(missing)}")
-    if spare := [key for key in report.unexpected if _is_spare_layer(key, model)]:
+    if spare := _spare_layers(report.unexpected, model):
         problems.append(f"the model lacks {listing(spare)}, so it has another architecture")
     if problems:
         raise MismatchError(
@@ -111,13 +112,26 @@ def _is_index(buffer: Any) -> bool:
     return buffer is not None and not (buffer.is_floating_point() or buffer.is_complex())
 
 
-def _is_spare_layer(key: str, model: Unwrapped) -> bool:
-    """Whether a key that the model lacks is a learned tensor within a part that the model has."""
-    owner, _, leaf = key.rpartition(".")
-    if not _LEARNED.fullmatch(leaf) or leaf in _NOT_LEARNED:
-        return False
-    if owner in model.parts:  # The model may compute it, as a buffer that it does not save.
-        return leaf not in dict(model.parts[owner].named_buffers(recurse=False))
+def _spare_layers(keys: list[str], model: Unwrapped) -> list[str]:
+    """Those of a file's spare keys that are learned tensors within a part that the model has.
+
+    A file does not say which tensors were learned. But the model may have a tensor of the same
+    name, in this layer or in one with another number, and that is either a parameter or a buffer.
+    """
+    is_parameter = {}
+    for path, part in model.parts.items() if keys else ():
+        for name, _ in part.named_buffers(path, recurse=False):
+            is_parameter[_NUMBERS.sub("", name)] = name.endswith("running_mean")
+        for name, _ in part.named_parameters(path, recurse=False):
+            is_parameter[_NUMBERS.sub("", name)] = True
     # "layer4" beside "layer3" is one more layer, and not another part.
-    parts = {path.partition(".")[0].rstrip("0123456789") for path in model.parts if path}
-    return key.partition(".")[0].rstrip("0123456789") in parts
+    parts = {_NUMBERS.sub("", path.partition(".")[0]) for path in model.parts}
+
+    def is_layer(key: str) -> bool:
+        (owner, _, leaf), unnumbered = key.rpartition("."), _NUMBERS.sub("", key)
+        if unnumbered in is_parameter:
+            return is_parameter[unnumbered]
+        in_a_part = not owner or unnumbered.partition(".")[0] in parts
+        return in_a_part and leaf not in _NOT_LEARNED and bool(_LEARNED.fullmatch(leaf))
+
+    return [key for key in keys if is_layer(key)]

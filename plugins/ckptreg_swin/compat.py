@@ -95,11 +95,21 @@ def load_pretrained(
 ) -> None:
     """Warm-start from ``config.MODEL.PRETRAINED``, resizing position tables and the head.
 
-    From ImageNet-22K to ImageNet-1K, ``class_map`` defaults to ``data/map22kto1k.txt``.
+    Args:
+        config: The script's config.
+        model: The model to fill.
+        logger: The script's logger.
+        class_map: The source's row for each of the model's classes, or a file that lists them.
+            From ImageNet-22K to ImageNet-1K it defaults to ``data/map22kto1k.txt``.
+
+    Raises:
+        MismatchError: The file does not fit or, in ``EVAL_MODE``, leaves a parameter unfilled.
     """
-    source, policy = config.MODEL.PRETRAINED, _SwinInItsRepository(class_map)
-    with opened(source, model, policy, logger, weights_option="--pretrained") as file:
-        file.warm_start([policy], require_filled if option(config, "EVAL_MODE") else None)
+    policy = _SwinInItsRepository(class_map)
+    policy.evaluating = option(config, "EVAL_MODE")
+    source, weights_option = config.MODEL.PRETRAINED, None if policy.evaluating else "--pretrained"
+    with opened(source, model, policy, logger, weights_option=weights_option) as file:
+        file.warm_start([policy], require_filled if policy.evaluating else None)
 
 
 def auto_resume_helper(output_dir: FilePath) -> str | None:
@@ -108,6 +118,10 @@ def auto_resume_helper(output_dir: FilePath) -> str | None:
 
 
 class _SwinInItsRepository(Swin):
+    """Finds the project's class map, and refuses to zero a head that is about to be scored."""
+
+    evaluating = False
+
     def _rows(self, theirs: int, ours: int) -> list[int] | None:
         wanted = self.class_map is None and (theirs, ours) == IMAGENET_22K_TO_1K
         if wanted and os.path.exists(_PROJECT_MAP):
@@ -117,7 +131,13 @@ class _SwinInItsRepository(Swin):
                 "Going from ImageNet-22K's head to ImageNet-1K's takes the rows of the 1,000 "
                 f"classes from {_PROJECT_MAP}, which is not there. Run from Swin's directory."
             )
-        return super()._rows(theirs, ours)
+        rows = super()._rows(theirs, ours)
+        if rows is None and self.evaluating:
+            raise MismatchError(
+                f"The file's head has {theirs} classes and the model's has {ours}, so the "
+                "evaluation would score an untrained head."
+            )
+        return rows
 
 
 def _by_era(config: Any, scaler: Any, logger: Any) -> tuple[dict[str, Any], logging.Logger]:

@@ -261,6 +261,19 @@ def test_swin_does_not_evaluate_a_warm_start_that_leaves_a_parameter_unfilled(tm
         script.module.load_pretrained(script.config(path, evaluating=True), script.model, LOGGER)
 
 
+def test_swin_does_not_evaluate_a_head_that_it_would_have_to_zero(tmp_path):
+    torch.save({"model": nn.ModuleDict({"head": nn.Linear(4, 3)}).state_dict()}, tmp_path / "a.pth")
+    model, script = nn.ModuleDict({"head": nn.Linear(4, 2)}), Swin(tmp_path)
+    config, before = script.config(tmp_path / "a.pth", evaluating=True), model.head.weight.clone()
+    with pytest.raises(ckptreg.MismatchError, match="3 classes and the model's has 2"):
+        script.module.load_pretrained(config, model, LOGGER)
+    assert torch.equal(model.head.weight, before)
+    script.module.load_pretrained(config, model, LOGGER, class_map=[2, 0])
+    assert torch.equal(
+        model.head.bias, ckptreg.read(tmp_path / "a.pth")["model"]["head.bias"][[2, 0]]
+    )
+
+
 def test_many_epochs_without_a_new_best_are_no_cause_for_a_warning(tmp_path, log):
     run(XCLIP(tmp_path), 9, *[1] * 10)
     assert not log()
