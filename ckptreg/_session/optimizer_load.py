@@ -10,16 +10,17 @@ import torch
 
 from ckptreg._errors import MismatchError, warn
 from ckptreg._formats.contents import reading
+from ckptreg._policy.plan import ResumePlan
 from ckptreg._session.opened import Opened
-from ckptreg._state import loose, moments, optimizers, schedules, zero
+from ckptreg._state import moments, optimizers, schedules, unowned, zero
 from ckptreg._state.casts import check_casts
 from ckptreg._state.edits import Choice
 from ckptreg._state.edits.adjustment import Adjustment
 from ckptreg._state.edits.comparison import Comparison
 from ckptreg._state.edits.differences import UNSET
-from ckptreg._state.edits.notes import Note, Unit
+from ckptreg._state.edits.notes import Unit
 from ckptreg._state.edits.records import Record, Table, options_of
-from ckptreg._state.edits.replay import Replay, put_back
+from ckptreg._state.edits.replay import Replay, undo_for_groups
 from ckptreg._state.live import LiveState
 from ckptreg._state.optimizers import Alignment, Naming, is_usual
 from ckptreg._state.revive import ABSENT, is_tensor
@@ -30,7 +31,16 @@ _EXTRA_GROUP = "base_param_settings"
 
 
 class OptimizerLoad:
-    """``compare`` fits the stored state to the live objects, and ``plan`` then adds the loads.
+    """Fits the stored state to the live objects. ``add_to`` then adds the loads to a transaction.
+
+    Args:
+        unit: The live optimizer and its schedulers.
+        file: The checkpoint.
+        schedulers: The stored states of the schedulers that are resumed, ready to be loaded.
+        naming: What the live parameters are called, here and in the file.
+        plan: The resume's plan, which may skip the optimizer.
+        settings: Whose settings win.
+        strict: Whether to refuse what fits only in part.
 
     Attributes:
         edits: The settings that differ from the stored run's, in words.
@@ -38,61 +48,58 @@ class OptimizerLoad:
     """
 
     def __init__(
-        self, unit: Unit, file: Opened, naming: Naming, settings: Choice, *, strict: bool
+        self,
+        unit: Unit,
+        file: Opened,
+        schedulers: Mapping[str, Any],
+        naming: Naming,
+        plan: ResumePlan,
+        settings: Choice,
+        strict: bool,
     ) -> None:
         self._unit, self._file, self._naming, self._settings = unit, file, naming, settings
         self._name, self._strict = unit.name or "", strict
-        self._alignment: Alignment | None = None
-        self._state: Any = None
-        self._before: Any = None
-        self.edits: list[str] = []
-        self.fresh: list[str] = []
-
-    def compare(
-        self, stored: Any, schedulers: Mapping[str, Any], next_step: int, *, resumed: bool
-    ) -> None:
-        """``stored`` is the optimizer's entry in the file. ``schedulers`` has revived states."""
-        unit, file = self._unit, self._file
         with reading(file.name):
             described = file.described.get("settings", {})
             records = {
                 n: Record.of(r) for n, r in described.items() if n in {unit.name, *schedulers}
             }
-        if resumed:
-            self._revive(stored)
+        # Even a skipped optimizer's entry is of use, since it has the rates that schedulers set.
+        stored = file.entry(unit.name)[1] if unit.name else None
+        resumed = unit.name is not None and unit.name not in plan.skipped
+        self._alignment, self._before, self._state = self._fitted(stored) if resumed else [None] * 3
+        self.fresh = self._alignment.fresh if self._alignment else []
+
         origins, options = self._stored_options(stored, records)
         position = file.entries.get(schedules.POSITION)
         position = position if isinstance(position, schedules.Position) else None
         counted = self._state["state"] if is_usual(self._state) else {}
         updates = optimizers.count_of_steps(counted) if unit.schedulers else None
-        self._replay = Replay(unit, schedulers, origins, options, position, next_step, updates)
-        choice, moved = self._settings, bool(position and position.moved)
+        self._replay = Replay(unit, schedulers, origins, options, position, plan.next_step, updates)
+
         regrouped = self._is_regrouped(bool(schedulers), recorded=unit.name in records)
-        self._moved = (moved or regrouped) and choice != "stored"
-        if choice == "edited" and self._moved:  # The stored settings are for another run.
-            choice = "new"
-        self._comparison = Comparison(self._replay, records, choice, resumed=resumed)
+        self._moved = (bool(position and position.moved) or regrouped) and settings != "stored"
+        if settings == "edited" and self._moved:  # The stored schedule cannot apply to this run.
+            settings = "new"
+        self._comparison = Comparison(self._replay, records, settings, resumed=resumed)
         self.edits = self._comparison.sentences(self._comparison.edits)
 
-    def _revive(self, stored: Any) -> None:
+    def _fitted(self, stored: Any) -> tuple[Any, Any, Any]:
+        """The ``Alignment`` if the state has torch's form, the live state, and the one to load."""
         optimizer, file, name = self._unit.optimizer, self._file, self._name
-        # No copy of the moments is needed: loading replaces them, and does not write in them.
         live = zero.groups_only(optimizer) if zero.inside(optimizer) else optimizer.state_dict()
         if not is_usual(live):
-            self._before = detached(live)
-            self._state = file.reviver.revive(stored, self._before, (name,))
-            return
-        self._alignment = Alignment(
-            name, optimizer, self._naming, file.reviver, strict=self._strict
-        )
+            live = detached(live)
+            return None, live, file.reviver.revive(stored, live, (name,))
+        alignment = Alignment(name, optimizer, self._naming, file.reviver, strict=self._strict)
         described = file.described.get("parameters", {}).get(name)
-        self._before, self._state = live, self._alignment.aligned(stored, described, live)
-        self.fresh = self._alignment.fresh
+        # No copy of the moments is needed: loading replaces them, and does not write in them.
+        return alignment, live, alignment.aligned(stored, described, live)
 
     def _stored_options(
         self, stored: Any, records: Mapping[str, Record]
     ) -> tuple[list[int | None], list[Table]]:
-        """For each live group, the stored one that it goes back to, and that one's options."""
+        """For each live group, the stored group that it continues and that group's options."""
         count, own = len(self._unit.groups), len(optimizers.groups_of(self._unit.optimizer) or ())
         stored = stored if isinstance(stored, Mapping) else {}
         groups = stored.get("param_groups")
@@ -137,29 +144,25 @@ class OptimizerLoad:
         way_out = "" if self._settings == "edited" else "; settings='new' takes the live groups'"
         raise alignment.mismatch(why + way_out)
 
-    def plan(self, transaction: Transaction) -> dict[str, Any]:
+    def add_to(self, transaction: Transaction) -> dict[str, Any]:
         """Add the optimizer's loads, and give the states that its schedulers are to load."""
         unit, comparison = self._unit, self._comparison
         comparison.account_for_overruled(self._file.name)
         adjustment = Adjustment(self._replay, comparison, moved=self._moved)
-        add = partial(transaction.add, self._name or next(iter(unit.schedulers)), self._file.name)
         # First, so that it is undone last: an optimizer's load replaces its groups.
-        add(self._put_back_groups, None, [dict(group) for group in unit.groups])
+        transaction.on_undo(undo_for_groups(unit))
         if self._state is not None:
-            if shared := zero.inside(unit.optimizer):
-                mine = shared.optim.state_dict()
-                add(shared.optim.load_state_dict, mine, mine)  # For the undo.
-            add(self._load, self._state, self._before)
+            if sharded := zero.inside(unit.optimizer):  # `_before` lacks this rank's moments.
+                mine = sharded.optim.state_dict()
+                transaction.on_undo(partial(sharded.optim.load_state_dict, mine))
+            transaction.add(self._name, self._file.name, self._load, self._state, self._before)
             transaction.then(self._check_casts)
         transaction.then(partial(self._set_options, adjustment.options))
         for name, record in comparison.records(adjustment.states).items():
             note = unit.note(name)
-            add(partial(_settle, note), (record, True), (note.in_effect, note.settled))
+            transaction.on_undo(partial(note.set, note.in_effect, settled=note.settled))
+            transaction.then(partial(note.set, record, settled=True))
         return adjustment.states
-
-    def _put_back_groups(self, groups: list[Table] | None) -> None:
-        for group, entries in zip(self._unit.groups, groups or (), strict=False):
-            put_back(group)(entries)
 
     def _load(self, state: Any) -> None:
         optimizer = self._unit.optimizer
@@ -208,13 +211,13 @@ class OptimizerLoad:
                     group[key] = value
                     moments.start_what_is_needed(getattr(inner, "optim", inner), group, key)
 
-    def plan_loose(self, transaction: Transaction, state: LiveState) -> None:
+    def add_unowned_parameters(self, transaction: Transaction, state: LiveState) -> None:
         """Add the load of the trained parameters that belong to no module.
 
         They are weights, so they come back even if their optimizer is skipped.
         """
         file, name, optimizer = self._file, self._name, self._unit.optimizer
-        live = loose.outside_modules(optimizer, self._naming.names) if name else []
+        live = unowned.outside_modules(optimizer, self._naming.names) if name else []
         if not live:
             return
         with reading(file.name):
@@ -233,17 +236,13 @@ class OptimizerLoad:
             values = file.reviver.reader.load(list(stored.values()))
             check_casts(values, targets, f"The parameters of {name!r} in no module", file.name)
             before = [parameter.detach().clone() for parameter in targets]
-            transaction.add(name, file.name, partial(loose.fill, targets), values, before)
+            transaction.add(name, file.name, partial(unowned.fill, targets), values, before)
         elif self._state is not None and state.modules and "loose" not in file.described:
             held = [value.state_dict() for value in state.others.values()]
             beside = {tuple(value.shape) for value in file.entries.values() if is_tensor(value)}
-            unsaved = loose.unsaved(optimizer, self._naming.names, held).values()
+            unsaved = unowned.unsaved(optimizer, self._naming.names, held).values()
             if absent := [p for p in unsaved if tuple(p.shape) not in beside]:
                 warn(
                     f"{name!r} trains {len(absent)} parameters that are in no module of the state, "
                     f"and {file.name} does not have their values. Restore them yourself."
                 )
-
-
-def _settle(note: Note, values: tuple[Record, bool]) -> None:
-    note.in_effect, note.settled = values

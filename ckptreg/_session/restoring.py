@@ -1,4 +1,4 @@
-"""Everything that a resume from one file will do, checked before any of it is done."""
+"""Plan how each object of the state takes its part of one file. Nothing is changed by planning."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED, LoadReport
 from ckptreg._session.opened import Opened
 from ckptreg._session.optimizer_load import OptimizerLoad
-from ckptreg._session.ranks import Ranks
 from ckptreg._state import rng, schedules
 from ckptreg._state.casts import check_casts
 from ckptreg._state.edits import Choice
@@ -23,194 +22,202 @@ from ckptreg._state.optimizers import Name, Naming
 from ckptreg._state.transaction import Transaction, detached
 
 RNG = "rng"
+_MOST_EDITS_LISTED = 12
+
+
+def plan_restoration(
+    file: Opened,
+    state: LiveState,
+    plugins: Plugins,
+    plan: ResumePlan,
+    *,
+    world_size: int,
+    strict: bool,
+    settings: Choice,
+) -> Restoration:
+    """Check that a file fits the state, and give the transaction that will load it."""
+    restoration = Restoration(file, state, plan, strict=strict)
+    # Asking a loader for its state draws from the generators, both now and in an undo.
+    put_generators_back = partial(rng.restore, rng.capture())
+    restoration.on_undo(put_generators_back)
+    try:
+        # 1. `remap_keys` edits each module's weights.
+        loads = {}
+        for name, module in state.modules.items():
+            if name not in plan.skipped and (stored := restoration.weights_for(name)) is not None:
+                loads[name] = ModuleLoad(
+                    module, stored, file.reviver, plugins, "resume", name=name, strict=strict
+                )
+        # 2. `on_resume` may skip parts of the state. The modules that are left must fit.
+        plugins.hook.on_resume(payload=file, plan=plan)
+        wanted = {*state.objects, *state.plugins, RNG} - plan.skipped.keys()
+        file.check_world_size(world_size, wanted)
+        restoration.add_modules({name: load for name, load in loads.items() if name in wanted})
+        # 3. Optimizers follow their parameters' names. Edited settings are found here.
+        restoration.add_optimizers_and_schedulers(settings)
+        # 4. Every other object, and each stateful plugin, is given its state as it was stored.
+        scheduled = {name for unit in state.units for name in unit.schedulers}
+        for name, value in {**state.others, **state.plugins}.items():
+            if name not in scheduled and (stored := restoration.state_for(name, value)) is not None:
+                restoration.add_object(name, value, stored)
+    finally:
+        put_generators_back()
+    # 5. The generators come last, since any of those loads may draw from them.
+    if RNG in wanted and RNG in file.mine:
+        generators = file.reviver.reader.load(file.mine[RNG])
+        restoration.add_last(
+            RNG, file.name, partial(rng.restore, generators, state.modules.values())
+        )
+    elif RNG in wanted:
+        plan.skip(RNG, "the file has no generator state for this process")
+    return restoration
 
 
 class Restoration(Transaction):
-    def __init__(
-        self,
-        file: Opened,
-        state: LiveState,
-        plugins: Plugins,
-        plan: ResumePlan,
-        ranks: Ranks,
-        *,
-        strict: bool,
-        settings: Choice,
-    ) -> None:
+    """The loads of one resume.
+
+    Attributes:
+        file: The checkpoint.
+        plan: The step to go on with, and the parts of the state that are skipped.
+        edits: A sentence for each edited setting that the resume applies.
+    """
+
+    def __init__(self, file: Opened, state: LiveState, plan: ResumePlan, *, strict: bool) -> None:
         super().__init__()
-        self._file, self._state, self._plan, self._strict = file, state, plan, strict
-        self.used: set[str] = {schedules.POSITION}
+        self.file, self.plan, self._state, self._strict = file, plan, state, strict
         self.edits: list[str] = []
-        generators_before = rng.capture()
-        for name, module in state.modules.items():
-            if name not in plan.skipped and (stored := self._weights(name)) is not None:
-                self.modules[name] = ModuleLoad(
-                    module, stored, file.reviver, plugins, "resume", name=name, strict=strict
-                )
-        plugins.hook.on_resume(payload=file, plan=plan)
-        file.check_world_size(
-            ranks.size, {*state.objects, *state.plugins, RNG} - plan.skipped.keys()
-        )
-        self.modules = {n: load for n, load in self.modules.items() if n not in plan.skipped}
-        for load in self.modules.values():
-            load.check()
-        self._warn_of_shared()
-        try:
-            for name in state.modules.keys() - self.modules.keys() - plan.skipped.keys():
-                self._absent(name)
-            self._plan_optimizers(settings)
-            self._plan_others()
-        finally:
-            rng.restore(generators_before)  # Asking a loader for its state can draw from them.
-        self._plan_generators(generators_before)
+        self._used = {schedules.POSITION, *(file.entry(name)[0] for name in state.objects)}
 
-    def _entry(self, name: str) -> Any:
-        key, value = self._file.entry(name)
-        self.used.add(key)
-        return value
-
-    def _weights(self, name: str) -> Mapping[str, Any] | None:
-        file = self._file
+    def weights_for(self, name: str) -> Mapping[str, Any] | None:
+        """A module's stored state dict, or None if the file has none."""
+        file = self.file
         if name == "model" and not file.header and not isinstance(file.entries.get(name), Mapping):
-            found = file.weights()
-            self.used.update(k for k, v in file.entries.items() if v is found or k in found)
+            found = file.weights()  # Another program may keep them under any key, or under none.
+            self._used.update(k for k, v in file.entries.items() if v is found or k in found)
             return found
-        stored = self._entry(name)
-        if stored is not None and not (
+        _, stored = file.entry(name)
+        if stored is None or (
             isinstance(stored, Mapping) and all(isinstance(key, str) for key in stored)
         ):
-            raise MismatchError(f"{name!r} in {file.name} is not a module's state dict.")
-        return stored
+            return stored
+        raise MismatchError(f"{name!r} in {file.name} is not a module's state dict.")
 
-    def _warn_of_shared(self) -> None:
-        modules = self._state.modules
-        for name in modules.keys() & self._plan.skipped.keys():
-            loaded = {id(p) for other in self.modules for p in modules[other].parameters()}
-            if any(id(parameter) in loaded for parameter in modules[name].parameters()):
-                warn(f"{name!r} is skipped, but shares parameters with a module that is loaded.")
-
-    def _absent(self, name: str) -> None:
-        if self._strict:
-            spare = [key for key in self._file.entries if key not in self._state.objects]
-            hint = suggestion(name, map(str, spare)) if spare else ""
-            raise MismatchError(
-                f"{self._file.name} has no {name!r}. {hint} To resume without it, pass "
-                f"skip=[{name!r}]; to take only the weights and start anew, use init_from."
-            )
-        self._leave(name, "not in the file")
-
-    def _leave(self, name: str, why: str) -> None:
-        self._plan.skip(name, why)
-        warn(f"{name!r} was not resumed from {self._file.name}: {why}.")
-
-    def _plan_others(self) -> None:
-        saved_plugins = self._file.header.plugins if self._file.header else {}
-        scheduled = {name for unit in self._state.units for name in unit.schedulers}
-        for name, value in self._state.others.items():
-            if name not in scheduled:
-                self._plan_object(name, value, self._entry(name))
-        for name, plugin in self._state.plugins.items():
-            self._plan_object(name, plugin, saved_plugins.get(name))
-
-    def _plan_object(self, name: str, value: Any, stored: Any) -> None:
-        if (stored := self._revived(name, value, stored)) is not None:
-            self._plan_load(name, value, stored)
-
-    def _plan_load(self, name: str, value: Any, state: Any) -> None:
-        before = detached(value.state_dict())
-        self.add(name, self._file.name, partial(_load_now, value), state, before)
-        self.then(lambda: check_casts(state, value.state_dict(), name, self._file.name))
-
-    def _revived(self, name: str, value: Any, stored: Any) -> Any:
+    def state_for(self, name: str, value: Any) -> Any:
         """The stored state as its object expects it, or None if it is not to be loaded."""
-        if name in self._plan.skipped:
+        if name in self.plan.skipped:
             return None
+        file, is_plugin = self.file, name in self._state.plugins
+        stored = file.header.plugins.get(name) if is_plugin and file.header else file.entry(name)[1]
         live = detached(value.state_dict())
-        if stored is None and (name in self._state.plugins or _is_empty(live)):
-            self._plan.skip(name, "not in the file")
+        if stored is None and (is_plugin or _is_empty(live)):
+            self.plan.skip(name, "not in the file")
         elif stored is None:
-            self._absent(name)
+            self._go_without(name)
         elif _is_empty(stored) and not _is_empty(live) and hasattr(value, "get_scale"):
-            self._leave(name, "it was disabled when it was saved")
+            self._skip_with_warning(name, "it was disabled when it was saved")
         else:
-            return self._file.reviver.revive(stored, live, (name,))
+            return file.reviver.revive(stored, live, (name,))
         return None
 
-    def _plan_optimizers(self, settings: Choice) -> None:
-        file, state = self._file, self._state
+    def add_modules(self, loads: dict[str, ModuleLoad]) -> None:
+        self.modules, modules = loads, self._state.modules
+        for load in loads.values():
+            load.check()
+        for name in sorted(modules.keys() - loads.keys()):
+            loaded = {id(p) for other in loads for p in modules[other].parameters()}
+            if name not in self.plan.skipped:
+                self._go_without(name)
+            elif any(id(parameter) in loaded for parameter in modules[name].parameters()):
+                warn(f"{name!r} is skipped, but shares parameters with a module that is loaded.")
+
+    def add_object(self, name: str, value: Any, stored: Any) -> None:
+        before = detached(value.state_dict())
+        self.add(name, self.file.name, partial(_load_now, value), stored, before)
+        self.then(lambda: check_casts(stored, value.state_dict(), name, self.file.name))
+
+    def add_optimizers_and_schedulers(self, settings: Choice) -> None:
+        file, state, plan = self.file, self._state, self.plan
         state.note_settings("resume")
-        naming, loads = self._naming(), []
+        naming, loads = _naming(state, self.modules), []
         for unit in state.units:
-            stored = self._entry(unit.name) if unit.name else None
-            if unit.name and unit.name not in self._plan.skipped and stored is None:
-                self._absent(unit.name)
-            resumed = unit.name is not None and unit.name not in self._plan.skipped
-            revived = {
-                n: self._revived(n, state.others[n], self._entry(n)) for n in unit.schedulers
-            }
-            states = {n: v for n, v in revived.items() if v is not None}
-            load = OptimizerLoad(unit, file, naming, settings, strict=self._strict)
-            load.compare(stored, states, self._plan.next_step, resumed=resumed)
+            if unit.name and unit.name not in plan.skipped and file.entry(unit.name)[1] is None:
+                self._go_without(unit.name)
+            found = {name: self.state_for(name, state.others[name]) for name in unit.schedulers}
+            schedulers = {name: stored for name, stored in found.items() if stored is not None}
+            load = OptimizerLoad(unit, file, schedulers, naming, plan, settings, self._strict)
             if load.fresh:
-                self._leave(f"{unit.name} state of {listing(load.fresh)}", "it starts afresh")
+                what = f"{unit.name} state of {listing(load.fresh)}"
+                self._skip_with_warning(what, "it starts afresh")
             loads.append(load)
         edits = [sentence for load in loads for sentence in load.edits]
         if edits and settings is None:
-            raise MismatchError(
-                f"The run in {file.name} was built with other settings:\n  "
-                + "\n  ".join(edits[:12] + [f"and {len(edits) - 12} more"] * bool(edits[12:]))
-                + "\nNothing was changed. Pass settings='new' to go on from there with the new "
-                "ones, or settings='stored' to keep the stored ones."
-            )
+            raise _settings_differ(file.name, edits)
         self.edits = [] if settings == "stored" else edits
         for load in loads:
-            for name, stored in load.plan(self).items():
-                self._plan_load(name, state.others[name], stored)
-            load.plan_loose(self, state)
-
-    def _naming(self) -> Naming:
-        names = self._state.parameter_names() if self._state.optimizers else {}
-        sources: dict[tuple[str, str], Name] = {}
-        upgradable = set()
-        for name, load in self.modules.items():
-            for key, entry in load.fit.entries.items():
-                if entry.action == "missing" and not load.is_certain:
-                    upgradable.add((name, key))
-                elif entry.action != "loaded":
-                    filled = entry.action in FILLED and entry.source
-                    sources[name, key] = (name, filled) if filled else None
-        parameters = (p for module in self._state.modules.values() for p in module.parameters())
-        frozen = {names[id(p)] for p in parameters if not p.requires_grad and id(p) in names}
-        return Naming(names, sources, upgradable, frozen)
+            for name, stored in load.add_to(self).items():
+                self.add_object(name, state.others[name], stored)
+            load.add_unowned_parameters(self, state)
 
     def commit(self) -> None:
         super().commit()
         for edit in self.edits:
-            logger.warning("Going on from %s with a new setting. %s.", self._file.name, edit)
-
-    def _plan_generators(self, before: dict[str, Any]) -> None:
-        file = self._file
-        if RNG in self._plan.skipped:
-            return
-        if RNG in file.mine:
-            restore = partial(rng.restore, modules=self._state.modules.values())
-            self.add(RNG, file.name, restore, file.reviver.reader.load(file.mine[RNG]), before)
-        else:
-            self._plan.skip(RNG, "the file has no generator state for this process")
+            logger.warning("Going on from %s with a new setting. %s.", self.file.name, edit)
 
     def report(self) -> LoadReport:
-        return replace(super().report(), source=self._file.name, skipped=dict(self._plan.skipped))
+        return replace(super().report(), source=self.file.name, skipped=dict(self.plan.skipped))
 
     def extra(self, hidden: Collection[Any]) -> dict[str, Any]:
-        """The entries that are neither state nor bookkeeping."""
-        taken = {*hidden, *self.used, *self._state.objects, *self._file.described.get("names", ())}
-        return {key: self._file[key] for key in self._file if key not in taken}
+        """The file's entries that are neither state nor bookkeeping."""
+        taken = {*hidden, *self._used, *self._state.objects, *self.file.described.get("names", ())}
+        return {key: self.file[key] for key in self.file if key not in taken}
+
+    def _go_without(self, name: str) -> None:
+        """Skip a part of the state that the file lacks, unless the resume is strict."""
+        if self._strict:
+            spare = [key for key in self.file.entries if key not in self._state.objects]
+            hint = suggestion(name, map(str, spare)) if spare else ""
+            raise MismatchError(
+                f"{self.file.name} has no {name!r}. {hint} To resume without it, pass "
+                f"skip=[{name!r}]; to take only the weights and start anew, use init_from."
+            )
+        self._skip_with_warning(name, "not in the file")
+
+    def _skip_with_warning(self, name: str, why: str) -> None:
+        self.plan.skip(name, why)
+        warn(f"{name!r} was not resumed from {self.file.name}: {why}.")
+
+
+def _naming(state: LiveState, loads: Mapping[str, ModuleLoad]) -> Naming:
+    """What each live parameter is called, and what the file called it before `remap_keys`."""
+    names = state.parameter_names() if state.optimizers else {}
+    sources: dict[tuple[str, str], Name] = {}
+    upgradable = set()
+    for name, load in loads.items():
+        for key, entry in load.fit.entries.items():
+            if entry.action == "missing" and not load.is_certain:
+                upgradable.add((name, key))
+            elif entry.action != "loaded":
+                filled = entry.action in FILLED and entry.source
+                sources[name, key] = (name, filled) if filled else None
+    parameters = (p for module in state.modules.values() for p in module.parameters())
+    frozen = {names[id(p)] for p in parameters if not p.requires_grad and id(p) in names}
+    return Naming(names, sources, upgradable, frozen)
+
+
+def _settings_differ(file: str, edits: list[str]) -> MismatchError:
+    lines = [f"The run in {file} was built with other settings:", *edits[:_MOST_EDITS_LISTED]]
+    if rest := edits[_MOST_EDITS_LISTED:]:
+        lines.append(f"and {len(rest)} more")
+    return MismatchError(
+        "\n  ".join(lines) + "\nNothing was changed. Pass settings='new' to go on from there "
+        "with the new ones, or settings='stored' to keep the stored ones."
+    )
 
 
 def _load_now(value: Any, state: Any) -> None:
     value.load_state_dict(state)
     # A StatefulDataLoader puts off loading until it is used, and then draws a seed. Asking for its
-    # state makes it load now: its errors can be rolled back, and the generators are restored after.
+    # state makes it load now: its errors can be undone, and the generators are restored after it.
     value.state_dict()
 
 

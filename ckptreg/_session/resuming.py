@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from ckptreg._errors import (
 )
 from ckptreg._policy.history import History
 from ckptreg._policy.plan import ResumePlan
+from ckptreg._policy.policy import Policy
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.scores import read_bests
 from ckptreg._run import finding
@@ -26,7 +27,7 @@ from ckptreg._run.catalog import File
 from ckptreg._run.position import lineage_of
 from ckptreg._session.job import Job
 from ckptreg._session.opened import Opened
-from ckptreg._session.restoring import RNG, Restoration
+from ckptreg._session.restoring import RNG, Restoration, plan_restoration
 from ckptreg._state import divergence
 from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
@@ -75,9 +76,7 @@ class Request:
 class _Checked(NamedTuple):
     """A file that has been read, and found to fit. ``bests`` are for one from another directory."""
 
-    file: Opened
     restoration: Restoration
-    plan: ResumePlan
     extra: dict[str, Any]
     bests: dict[str, float] | None
 
@@ -114,9 +113,10 @@ def resume(job: Job, request: Request) -> Resumed:
             logger.info("Looking again, since the run may have moved on. %s", error)
 
     # 4. The next save follows this step, and rank 0 finishes what a killed writer left undone.
-    file, restoration, plan, extra, bests = checked
+    restoration, extra, bests = checked
+    plan, report = restoration.plan, restoration.report()
     directory.resumed_at(plan.step, inherited=bests, pin=bool(source and listed and request.pin))
-    note_origin(job.state, file, plan.step, report := restoration.report())
+    note_origin(job.state, restoration)
     if listed:
         job.on_rank_zero("resume.repair", directory.repair)
     logger.info("Resumed step %s from %s", plan.step, report)
@@ -165,13 +165,19 @@ def _check(job: Job, request: Request, listed: File | None) -> _Checked:
         if job.translator or not job.state.is_sharded():
             file.read_all(job.translator)
         bests = None if listed else read_bests(contents.data, policy.tracks)
-        plan = _first_plan(job, request, file, step, bests)
-        restoration = Restoration(
+        metrics, history = dict(file.header.metrics if file.header else {}), directory.history
+        if bests is not None:
+            history = History(scores={step or 0: metrics}, inherited={step or 0: bests})
+        elif step is not None and (checkpoint := history.at(step)):
+            metrics.update(checkpoint.metrics)
+        plan = first_plan(job.state, policy, step, request.skip)
+        plan.metrics, plan.history = metrics, history
+        restoration = plan_restoration(
             file,
             job.state,
             policy.plugins,
             plan,
-            job.ranks,
+            world_size=job.ranks.size,
             strict=request.strict,
             settings=request.settings,
         )
@@ -180,21 +186,16 @@ def _check(job: Job, request: Request, listed: File | None) -> _Checked:
                 f"{file.name} does not record a step, so it cannot be resumed. To take its "
                 "weights and start anew, use init_from."
             )
-        return _Checked(file, restoration, plan, restoration.extra([policy.layout.step_key]), bests)
+        return _Checked(restoration, restoration.extra([policy.layout.step_key]), bests)
 
 
-def _first_plan(
-    job: Job, request: Request, file: Opened, step: int | None, bests: dict[str, float] | None
+def first_plan(
+    state: LiveState, policy: Policy, step: int | None, skip: Iterable[str]
 ) -> ResumePlan:
-    """The plan as ``on_resume`` gets it."""
-    metrics, history = dict(file.header.metrics if file.header else {}), job.directory.history
-    if bests is not None:
-        history = History(scores={step or 0: metrics}, inherited={step or 0: bests})
-    elif step is not None and (checkpoint := history.at(step)):
-        metrics.update(checkpoint.metrics)
-    next_step = job.directory.policy.layout.first_step if step is None else step + 1
-    skipped = dict.fromkeys(request.skip, "as the caller asked")
-    return ResumePlan(next_step, metrics, step, tuple(job.state.objects), history, skipped)
+    """The plan to go on after ``step``, which ``on_resume`` may then edit."""
+    next_step = policy.layout.first_step if step is None else step + 1
+    skipped = dict.fromkeys(skip, "as the caller asked")
+    return ResumePlan(next_step, step=step, names=tuple(state.objects), skipped=skipped)
 
 
 def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Resumed:
@@ -223,20 +224,21 @@ def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Re
 
     job.ranks.together("resume.check", check)
     transaction.apply(partial(job.ranks.together, "resume.attempt"))
-    divergence.remember_loaded(modules[name] for name in sources)
+    for name, load in transaction.modules.items():
+        divergence.remember_loaded([modules[name]], load.fit.file)
     skipped = dict.fromkeys(modules.keys() - sources, "init_from has nothing for it")
     report = replace(transaction.report(), skipped=skipped)
     logger.info("Warm start from %s", report)
     return Resumed(policy.layout.first_step, report=report)
 
 
-def note_origin(state: LiveState, file: Opened, step: int | None, report: LoadReport) -> None:
+def note_origin(state: LiveState, restoration: Restoration) -> None:
     """Remember which checkpoint a live model comes from, for any ``Checkpointer`` that saves it."""
-    header = file.header
-    save = (step, header.id if header else None)
+    file, report, header = restoration.file, restoration.report(), restoration.file.header
+    save = (restoration.plan.step, header.id if header else None)
     lineage_of(state.main_object()).start_from(save, _left_out(file, state, report))
     if not (header and header.mark):
-        divergence.remember_loaded(state.modules.values())
+        divergence.remember_loaded((state.modules[name] for name in restoration.modules), file.name)
 
 
 def _left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:

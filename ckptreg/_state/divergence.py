@@ -7,84 +7,125 @@ sentinels and counters, and one that matters to training spoils the parameters w
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ckptreg._errors import listing
+from ckptreg._errors import listing, warn
+from ckptreg._state.objects import is_wrapper_tensor
 from ckptreg._state.shards import local
-from ckptreg._state.wrappers import Unwrapped
-
-# A tensor's name for messages, the tensor, and how many of its elements may be other than finite.
-Watched = tuple[str, torch.Tensor, int]
+from ckptreg._state.wrappers import Unwrapped, key_of
 
 _STATISTICS = ("running_mean", "running_var")
 _BLOCK = 2**22  # Elements that are counted at a time, so that counting takes little memory.
 
-# By a module's `id`. It outlives a Checkpointer, since a script may make a new one for each save.
-_ON_PURPOSE: dict[int, dict[str, int]] = {}
+
+@dataclass
+class _Baseline:
+    """What is known of one module.
+
+    Attributes:
+        allowed: For each key that is checked, how many of its elements may be other than finite.
+        seen: The keys that have been sorted into those that are checked and those that are not.
+    """
+
+    allowed: dict[str, int] = field(default_factory=dict)
+    seen: set[str] = field(default_factory=set)
+
+
+# A module's name in the state, its tensors that show divergence by their keys, and its baseline.
+Watched = tuple[str, dict[str, torch.Tensor], _Baseline]
+
+# A baseline stays with its module, since a script may make a new Checkpointer for each save.
+_baselines: Any = WeakIdKeyDictionary()
 
 
 def remember_start(module: nn.Module) -> None:
     """Count the infinities that a module starts with, such as a mask's, unless that is known."""
-    if id(module) not in _ON_PURPOSE:
-        _ON_PURPOSE[id(module)] = {}
-        weakref.finalize(module, _ON_PURPOSE.pop, id(module), None)
-        remember_loaded([module])
+    if module not in _baselines:
+        _baselines[module] = _Baseline()
+        _raise_baseline(module)
 
 
-def remember_loaded(modules: Iterable[nn.Module]) -> None:
-    """Count them again for the modules that are watched, since a file may have brought more."""
+def remember_loaded(modules: Iterable[nn.Module], file: str) -> None:
+    """Count them again after a load, and warn if the file has brought weights that diverged."""
     for module in modules:
-        if (counts := _ON_PURPOSE.get(id(module))) is not None:
-            for key, tensor in _learned(Unwrapped(module)):
-                counts[key] = max(counts.get(key, 0), _count_on_purpose(tensor))
+        if module in _baselines and (ruined := _raise_baseline(module)):
+            warn(
+                f"After loading {file}, the model has NaN or infinite values in "
+                f"{listing(ruined, 2)}. The run that wrote it had probably diverged, so give an "
+                "earlier checkpoint as the source."
+            )
 
 
 def watched(modules: Mapping[str, nn.Module], payload: Mapping[str, Any]) -> list[Watched]:
-    """The tensors of a payload that show divergence. None of them is read yet."""
+    """The tensors of a payload that show divergence. None of them is read yet.
+
+    Training waits for this, so a module is walked only if its state dict has a new key.
+    """
     found: list[Watched] = []
     for name, module in modules.items():
-        stored, allowed = payload.get(name), _ON_PURPOSE.get(id(module), {})
-        for key, _ in _learned(Unwrapped(module)) if isinstance(stored, Mapping) else ():
-            if isinstance(tensor := stored.get(key), torch.Tensor):  # type: ignore[union-attr]
-                label = key if name == "model" else f"{name}:{key}"
-                found.append((label, local(tensor), allowed.get(key, 0)))
+        stored, baseline = payload.get(name), _baselines.setdefault(module, _Baseline())
+        if not isinstance(stored, Mapping):
+            continue
+        if not baseline.seen.issuperset(stored):
+            for key, _ in _learned(module):
+                baseline.allowed.setdefault(key, 0)
+            baseline.seen.update(stored)
+        keys = (key for key in baseline.allowed if isinstance(stored.get(key), torch.Tensor))
+        found.append((name, {key: local(stored[key]) for key in keys}, baseline))
     return found
 
 
-def diverged(tensors: Iterable[Watched]) -> str | None:
+def diverged(modules: Iterable[Watched]) -> str | None:
     """The reason to mark a checkpoint that holds these tensors, if there is one."""
-    spoiled = [label for label, tensor, allowed in tensors if _count_nonfinite(tensor) > allowed]
+    spoiled = [
+        key if name == "model" else f"{name}:{key}"
+        for name, tensors, baseline in modules
+        for key, tensor in tensors.items()
+        if _count_nonfinite(tensor) > baseline.allowed[key]
+    ]
     return f"NaN or infinite values in {listing(spoiled, 2)}" if spoiled else None
 
 
-def _learned(module: Unwrapped) -> Iterator[tuple[str, torch.Tensor]]:
-    keys = module.parameter_keys()
-    yield from ((keys[id(parameter)], parameter) for parameter in module.module.parameters())
-    for name, buffer in module.module.named_buffers():
+def _learned(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters and the running statistics, by their keys in the state dict."""
+    bare = Unwrapped(module)
+    keys = bare.parameter_keys()
+    yield from ((keys[id(parameter)], parameter) for parameter in bare.module.parameters())
+    for name, buffer in bare.module.named_buffers():
         if name.endswith(_STATISTICS):
-            yield module.bare_key(name).replace("_checkpoint_wrapped_module.", ""), buffer
+            yield key_of("", bare.bare_key(name)), buffer
 
 
-def _count_on_purpose(tensor: torch.Tensor) -> int:
-    if torch.nn.parameter.is_lazy(tensor) or not (count := _count_nonfinite(local(tensor))):
-        return 0
+def _raise_baseline(module: nn.Module) -> list[str]:
+    """Allow the values that are not finite on purpose. Gives the keys that have other such."""
+    allowed, ruined = _baselines[module].allowed, []
+    for key, tensor in _learned(module):
+        count = 0 if torch.nn.parameter.is_lazy(tensor) else _count_nonfinite(local(tensor))
+        if count and _has_diverged(tensor, count):
+            ruined.append(key)
+            count = 0
+        allowed[key] = max(allowed.get(key, 0), count)
+    return ruined
+
+
+def _has_diverged(tensor: torch.Tensor, nonfinite: int) -> bool:
+    """Nobody trains from NaN, or from nothing but infinities. A frozen tensor may hold anything."""
     if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
-        return count
-    # Nobody trains from NaN, or from nothing but infinities: that model has diverged already.
-    ruined = bool(local(tensor).isnan().any()) or count == local(tensor).numel() > 1
-    return 0 if ruined else count
+        return False
+    return bool(local(tensor).isnan().any()) or nonfinite == local(tensor).numel() > 1
 
 
 @torch.no_grad()
 def _count_nonfinite(tensor: torch.Tensor) -> int:
     if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_wrapper_tensor(tensor):
         return 0  # Packed or quantized in its own way, so that these operations may not exist.
     if tensor.layout != torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()

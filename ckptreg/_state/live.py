@@ -10,7 +10,7 @@ from torch import nn
 
 from ckptreg._errors import ConfigError
 from ckptreg._policy.registry import Plugins
-from ckptreg._state import loose, optimizers, zero
+from ckptreg._state import optimizers, unowned, zero
 from ckptreg._state.edits import notes
 from ckptreg._state.shards import is_sharded
 from ckptreg._state.wrappers import Unwrapped
@@ -65,7 +65,7 @@ class LiveState:
             "settings": {
                 n: record for unit in self.units for n, record in unit.described().items()
             },
-            "loose": {n: loose.capture(n, v, names, rest) for n, v in self.optimizers.items()},
+            "loose": {n: unowned.capture(n, v, names, rest) for n, v in self.optimizers.items()},
         }
 
     def parameter_names(

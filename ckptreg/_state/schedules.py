@@ -5,12 +5,15 @@ They are told apart by their attributes, since most of those libraries may not b
 
 from __future__ import annotations
 
+import dis
 import inspect
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
 
 from ckptreg._state.optimizers import groups_of
 
@@ -47,9 +50,37 @@ def scheduler_in(name: str, value: Any) -> Any:
     """The scheduler that an object of the state is or wraps, or None."""
     if not hasattr(value, "optimizer") and hasattr(value, "optimizers"):  # As accelerate wraps it.
         value = getattr(value, "scheduler", value)
-    # A trainer may have an optimizer and a step method too, and must never be stepped.
+    if not hasattr(value, "__weakref__"):  # What it was built with could not be remembered.
+        return None
+    # Only its name shows that an object with no optimizer, such as a curriculum, is a schedule.
     names = [name, *(kind.__name__ for kind in type(value).__mro__)]
-    return value if any(map(_NAME.search, names)) and hasattr(value, "__weakref__") else None
+    return value if any(map(_NAME.search, names)) or _sets_options(value) else None
+
+
+def _sets_options(value: Any) -> bool:
+    """Whether an object holds an optimizer, and has code such as ``group["lr"] = rate``.
+
+    A trainer may do that too, but must never be stepped. It is known by its model, or by its call
+    of ``backward``.
+    """
+    groups, attributes = groups_of(optimizer_of(value)), getattr(value, "__dict__", {})
+    if not groups or groups_of(value) is not None:  # A wrapper such as Lookahead is an optimizer.
+        return False
+    if any(isinstance(member, nn.Module) for member in attributes.values()):
+        return False
+    members = (member for kind in type(value).__mro__ for member in vars(kind).values())
+    methods = list(filter(inspect.isfunction, members))
+    named = (
+        method.__globals__.get(name) for method in methods for name in method.__code__.co_names
+    )
+    functions = [*methods, *filter(inspect.isfunction, named)]  # Such as a `set_rate` helper.
+    if any("backward" in function.__code__.co_names for function in functions):
+        return False
+    return any(
+        (key.opname, store.opname) == ("LOAD_CONST", "STORE_SUBSCR") and key.argval in groups[0]
+        for function in functions
+        for key, store in itertools.pairwise(dis.get_instructions(function))
+    )
 
 
 def optimizer_of(scheduler: Any) -> Any:

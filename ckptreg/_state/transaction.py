@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,33 +21,40 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Transaction:
-    """Whatever can fail goes first and can be undone; the copying that cannot fail goes last."""
+    """A list of loads, each with its undo.
+
+    All that can fail is done in ``attempt``, and can be undone. ``commit`` then copies the weights
+    of ordinary modules, which have been checked so that this cannot fail and needs no backup.
+
+    Attributes:
+        modules: The modules' loads, by name. They are attempted after those given to ``add``.
+        accept: A function that gets the final report, and may raise to refuse it.
+    """
 
     def __init__(self) -> None:
         self.modules: dict[str, ModuleLoad] = {}
-        self.accept: Callable[[LoadReport], None] | None = None  # May refuse the final report.
+        self.accept: Callable[[LoadReport], None] | None = None
         self._steps: list[Callable[[ExitStack], object]] = []
+        self._last_steps: list[Callable[[ExitStack], object]] = []
 
     def add(
         self, name: str, file: str, load: Callable[[Any], object], state: Any, before: Any
     ) -> None:
         """Plan ``load(state)``, which ``load(before)`` undoes."""
+        self.on_undo(partial(load, before))
+        self.then(partial(_load_or_refuse, name, file, partial(load, state)))
 
-        def step(undo: ExitStack) -> None:
-            undo.callback(load, before)
-            try:
-                load(state)
-            except Exception as error:
-                raise MismatchError(
-                    f"{name!r} refused its state in {file}: {error!r}. Nothing was changed. To "
-                    f"resume without it, pass skip=[{name!r}]."
-                ) from error
+    def add_last(self, name: str, file: str, load: Callable[[], object]) -> None:
+        """Plan a load that follows the modules' own loading code. It has no undo of its own."""
+        self._last_steps.append(lambda _: _load_or_refuse(name, file, load))
 
-        self._steps.append(step)
+    def then(self, action: Callable[[], object]) -> None:
+        """Plan a call that follows the loads so far, such as a check of what they have done."""
+        self._steps.append(lambda _: action())
 
-    def then(self, check: Callable[[], object]) -> None:
-        """Plan a look at what the loads so far have done."""
-        self._steps.append(lambda _: check())
+    def on_undo(self, action: Callable[[], object]) -> None:
+        """Plan a call that undoes the steps that are added next. Undoing goes in reverse order."""
+        self._steps.append(lambda undo: undo.callback(action))
 
     def apply(
         self,
@@ -67,7 +75,8 @@ class Transaction:
                 undo.close()
 
     def attempt(self, undo: ExitStack) -> None:
-        for step in [*self._steps, *(load.attempt for load in self.modules.values())]:
+        modules = [load.attempt for load in self.modules.values()]
+        for step in [*self._steps, *modules, *self._last_steps]:
             step(undo)
         if self.accept:
             self.accept(self.report())
@@ -78,6 +87,16 @@ class Transaction:
 
     def report(self) -> LoadReport:
         return sum((load.fit.report() for load in self.modules.values()), LoadReport())
+
+
+def _load_or_refuse(name: str, file: str, load: Callable[[], object]) -> None:
+    try:
+        load()
+    except Exception as error:
+        raise MismatchError(
+            f"{name!r} refused its state in {file}: {error!r}. Nothing was changed. To resume "
+            f"without it, pass skip=[{name!r}]."
+        ) from error
 
 
 @contextmanager

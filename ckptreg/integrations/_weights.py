@@ -65,7 +65,7 @@ def fill(
         storage_options=storage_options,
         accept=accept,
     )
-    divergence.remember_loaded([module])
+    divergence.remember_loaded([module], str(report.source))
     return report
 
 

@@ -224,3 +224,28 @@ def test_a_background_save_judges_the_weights_that_it_stores(tmp_path):
         fill(state, 2)
         assert ckpt.resume().step == 0
     assert filled_with(state) == 1
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_loading_diverged_weights_from_an_unmarked_file_warns(warm, tmp_path):
+    weights = nn.Linear(2, 2).state_dict()
+    weights["bias"][0] = NAN
+    torch.save({"model": weights}, path := tmp_path / "step_3.pth")
+    with (
+        ckptreg.Checkpointer(
+            tmp_path / "new" if warm else tmp_path, {"model": nn.Linear(2, 2)}
+        ) as ckpt,
+        pytest.warns(ckptreg.CheckpointWarning, match=r"step_3\.pth, the model has NaN .* 'bias'"),
+    ):
+        ckpt.resume(init_from=path)
+
+
+def test_a_layer_that_is_added_during_training_is_watched(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2))
+    with ckptreg.Checkpointer(tmp_path, {"model": model}) as ckpt:
+        assert ckpt.save(0).mark is None
+        model.append(nn.Linear(2, 2))
+        model[1].register_buffer("mask", torch.tensor(-math.inf))
+        assert ckpt.save(1).mark is None
+        model[1].bias.data.fill_(NAN)
+        assert ckpt.save(2).mark == "NaN or infinite values in '1.bias'"

@@ -294,3 +294,29 @@ def test_a_lazy_layer_that_is_not_yet_used_is_saved_as_such(tmp_path):
     assert model[2](model[1](X)).shape == (2, 2)
     with pytest.raises(ckptreg.MismatchError, match="not initialized in the file"):
         ckptreg.load_weights(model, tmp_path / "x.pth", purpose="eval")
+
+
+class Redrawn(nn.Linear):
+    """Its loading code draws random numbers, as code that builds a layer anew does."""
+
+    def _load_from_state_dict(self, *args):
+        self.reset_parameters()
+        super()._load_from_state_dict(*args)
+
+
+def test_loading_code_that_draws_leaves_the_stored_generators(tmp_path):
+    with ckptreg.Checkpointer(tmp_path, {"model": Redrawn(2, 2)}) as ckpt:
+        ckpt.save(0)
+        expected = torch.rand(3)
+        ckpt.resume()
+    assert torch.equal(torch.rand(3), expected)
+
+
+def test_a_refused_resume_leaves_the_generators_alone(tmp_path):
+    with ckptreg.Checkpointer(tmp_path, {"model": Redrawn(2, 2)}) as ckpt:
+        ckpt.save(0)
+    with ckptreg.Checkpointer(tmp_path, {"model": Redrawn(3, 3)}) as ckpt:
+        before = torch.get_rng_state()
+        with pytest.raises(ckptreg.MismatchError):
+            ckpt.resume(skip=["rng"])
+    assert torch.equal(torch.get_rng_state(), before)

@@ -155,6 +155,55 @@ def test_a_scheduler_is_known_by_the_name_of_its_class(tmp_path):
     refused(tmp_path, again(9), "'rate': warmup was 3 and is now 9")
 
 
+def set_rate(optimizer, rate):
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
+class Ramp:
+    """Nothing in this name says that it is a scheduler."""
+
+    def __init__(self, opt, length):
+        self.opt, self.length, self.done = opt, length, 0
+
+    def step(self):
+        self.done += 1
+        set_rate(self.opt, self.done / self.length)
+
+    def state_dict(self):
+        return {"length": self.length, "done": self.done}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_scheduler_is_known_by_what_it_does(tmp_path):
+    def again(length):
+        state = build()
+        return {**state, "pace": Ramp(state["optimizer"], length)}
+
+    run(tmp_path, again(10), by_hand=lambda state: [state["pace"].step() for _ in range(4)])
+    assert option(resume(tmp_path, again(10))) == [0.4, 0.4]
+    state = refused(tmp_path, again(20), "'pace': length was 10 and is now 20")
+    assert option(resume(tmp_path, state, settings="new")) == [0.2, 0.2]
+
+
+@pytest.mark.parametrize("holds_the_model", [True, False])
+def test_a_trainer_that_sets_the_rate_is_no_scheduler(holds_the_model, tmp_path):
+    class Loop(Ramp):
+        def learn(self, loss):
+            loss.backward()
+
+    def again(length):
+        state = build()
+        trainer = (Ramp if holds_the_model else Loop)(state["optimizer"], length)
+        trainer.net = state["model"] if holds_the_model else None
+        return {**state, "trainer": trainer}
+
+    run(tmp_path, again(10))
+    assert resume(tmp_path, again(20))["trainer"].length == 10
+
+
 def test_a_rate_that_is_a_tensor_stays_on_its_device(tmp_path):
     def again(device):
         state = build()

@@ -43,6 +43,9 @@ class Note:
     settled: bool = False
     norms: list[float] | None = None
 
+    def set(self, in_effect: Record, *, settled: bool) -> None:
+        self.in_effect, self.settled = in_effect, settled
+
 
 _notes: Any = WeakIdKeyDictionary()
 

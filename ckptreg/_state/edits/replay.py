@@ -227,8 +227,8 @@ def _undone_afterwards(unit: Unit, names: Sequence[str]) -> Iterator[None]:
             state = scheduler.state_dict()
             undo.callback(scheduler.load_state_dict, detached(state))
             scheduler.load_state_dict(detached(overlaid(state, {})))  # Copies of inner schedulers.
+        undo.callback(undo_for_groups(unit))
         for group in unit.groups:
-            undo.callback(put_back(group), dict(group))
             group.update(options_of(group))  # Copies, since a tensor is changed in place.
         # A hand-written scheduler may step the optimizer too. Without gradients that does nothing.
         for parameter in optimizers.parameters_of(unit.optimizer):
@@ -246,12 +246,14 @@ def _undone_afterwards(unit: Unit, names: Sequence[str]) -> Iterator[None]:
             ) from error
 
 
-def put_back(group: Table) -> Callable[[Table], None]:
-    """A function that gives a parameter group exactly the entries that it is called with."""
+def undo_for_groups(unit: Unit) -> Callable[[], None]:
+    """A function that gives a unit's parameter groups exactly the entries that they have now."""
+    copies = [dict(group) for group in unit.groups]
 
-    def replace(entries: Table) -> None:
-        for key in group.keys() - entries.keys():
-            del group[key]
-        group.update(entries)
+    def put_back() -> None:
+        for group, entries in zip(unit.groups, copies, strict=False):
+            for key in group.keys() - entries.keys():
+                del group[key]
+            group.update(entries)
 
-    return replace
+    return put_back
