@@ -22,7 +22,7 @@ from ckptreg._state.edits.notes import Unit
 from ckptreg._state.edits.records import Record, Table, options_of
 from ckptreg._state.edits.replay import Replay, undo_for_groups
 from ckptreg._state.live import LiveState
-from ckptreg._state.optimizers import Alignment, Naming, is_usual
+from ckptreg._state.optimizers import Alignment, Naming, has_torchs_form
 from ckptreg._state.revive import ABSENT, is_tensor
 from ckptreg._state.transaction import Transaction, detached
 
@@ -73,7 +73,7 @@ class OptimizerLoad:
         origins, options = self._stored_options(stored, records)
         position = file.entries.get(schedules.POSITION)
         position = position if isinstance(position, schedules.Position) else None
-        counted = self._state["state"] if is_usual(self._state) else {}
+        counted = self._state["state"] if has_torchs_form(self._state) else {}
         updates = optimizers.count_of_steps(counted) if unit.schedulers else None
         self._replay = Replay(unit, schedulers, origins, options, position, plan.next_step, updates)
 
@@ -88,7 +88,7 @@ class OptimizerLoad:
         """The ``Alignment`` if the state has torch's form, the live state, and the one to load."""
         optimizer, file, name = self._unit.optimizer, self._file, self._name
         live = zero.groups_only(optimizer) if zero.inside(optimizer) else optimizer.state_dict()
-        if not is_usual(live):
+        if not has_torchs_form(live):
             live = detached(live)
             return None, live, file.reviver.revive(stored, live, (name,))
         alignment = Alignment(name, optimizer, self._naming, file.reviver, strict=self._strict)
@@ -110,11 +110,11 @@ class OptimizerLoad:
             origins = [*range(own)]
             options = [self._options(g, "param_groups", i) for i, g in enumerate(groups)]
         else:
-            known = (
-                self._state is not None and len(records.get(self._name, Record()).tables) == count
-            )
+            # The state has a form of its own, so only the record shows how many groups it had.
+            recorded = len(records.get(self._name, Record()).tables)
+            known = self._state is not None and recorded == count
             return [*range(count)] if known else [None] * count, [{} for _ in range(count)]
-        for _ in range(own, count):
+        for _ in range(own, count):  # The group that mmengine's wrapper adds.
             extra = stored.get(_EXTRA_GROUP)
             origins.append(None if extra is None else len(groups))
             options.append(self._options(extra, _EXTRA_GROUP))
@@ -147,7 +147,7 @@ class OptimizerLoad:
     def add_to(self, transaction: Transaction) -> dict[str, Any]:
         """Add the optimizer's loads, and give the states that its schedulers are to load."""
         unit, comparison = self._unit, self._comparison
-        comparison.account_for_overruled(self._file.name)
+        comparison.report_overruled(self._file.name)
         adjustment = Adjustment(self._replay, comparison, moved=self._moved)
         # First, so that it is undone last: an optimizer's load replaces its groups.
         transaction.on_undo(undo_for_groups(unit))
@@ -158,13 +158,14 @@ class OptimizerLoad:
             transaction.add(self._name, self._file.name, self._load, self._state, self._before)
             transaction.then(self._check_casts)
         transaction.then(partial(self._set_options, adjustment.options))
-        for name, record in comparison.records(adjustment.states).items():
+        for name, record in comparison.records_in_effect(adjustment.states).items():
             note = unit.note(name)
             transaction.on_undo(partial(note.set, note.in_effect, settled=note.settled))
             transaction.then(partial(note.set, record, settled=True))
         return adjustment.states
 
     def _load(self, state: Any) -> None:
+        """Load the stored state or, in an undo, the live one. Both keep their own dtypes."""
         optimizer = self._unit.optimizer
         pairs = self._by_parameter(state)  # First, since the load may take entries out.
         optimizer.load_state_dict(state)
@@ -173,7 +174,8 @@ class OptimizerLoad:
             moments.undo_casts(optimizers.innermost(optimizer), parameter, given, was)
 
     def _by_parameter(self, state: Any) -> list[tuple[torch.Tensor, Any]]:
-        if not (self._alignment and is_usual(state)):
+        """Each live parameter that has moments in a state dict, with those moments."""
+        if not (self._alignment and has_torchs_form(state)):
             return []
         numbers = (number for group in state["param_groups"] for number in group["params"])
         pairs = zip(optimizers.parameters_of(self._unit.optimizer), numbers, strict=True)
@@ -191,14 +193,14 @@ class OptimizerLoad:
             warn(f"Loading narrowed {self._name!r} from {lost[0]} to {lost[1]}.")
 
     def _stored_dtype(self, parameter: torch.Tensor) -> Any:
+        """The dtype that a parameter had in the stored run, or None if that is not to be used."""
         inner = optimizers.innermost(self._unit.optimizer)
         if not self._file.header and type(inner).__module__.startswith("torch."):
             return None  # Another program's optimizer may have kept what torch's cannot work with.
-        source = self._alignment and self._alignment.source(parameter)
-        weights = self._file.entries.get(source[0]) if source else None
-        stored = weights.get(source[1]) if source and isinstance(weights, Mapping) else None
-        if not source:  # A parameter that is in no module is, as a rule, built as it was before.
-            return parameter.dtype
+        if not (source := self._alignment.source(parameter)):
+            return parameter.dtype  # One that is in no module is, as a rule, built as it was.
+        weights = self._file.entries.get(source[0])
+        stored = weights.get(source[1]) if isinstance(weights, Mapping) else None
         return getattr(torch, str(getattr(stored, "dtype", "")).removeprefix("torch."), None)
 
     def _set_options(self, changes: list[Table]) -> None:

@@ -209,9 +209,7 @@ def _reserved_keys(job: Job) -> set[Any]:
 
 def _buffer_keys(module: nn.Module, stored: Any) -> set[str]:
     """The keys of a module's stored state that are not parameters. Unknown keys count as such."""
-    bare = Unwrapped(module)
-    names = (name for name, _ in bare.module.named_buffers(remove_duplicate=False))
-    keys = {bare.bare_key(name).replace("_checkpoint_wrapped_module.", "") for name in names}
+    keys = Unwrapped(module).buffers()
     return {key for key in stored if key in keys or str(key).endswith(_NEVER_TRAINED)}
 
 

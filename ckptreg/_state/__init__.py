@@ -1,1 +1,21 @@
-"""Live objects: taking their state, and giving it back whole or not at all."""
+"""Take the state of live objects, and give it back all or nothing.
+
+``live`` sorts the caller's objects by kind, and ``transaction`` runs their loads together.
+
+Saving
+    ``plain`` turns state into plain data, with ``objects`` for instances of classes. ``snapshot``
+    copies it for a background save, and ``divergence`` looks for NaN in it. On a load, ``revive``
+    undoes what ``plain`` did.
+Modules
+    ``modules`` loads one. ``remapping`` runs the plugins over the file's keys, ``fit`` pairs those
+    keys with the module's, and ``verdict`` decides whether the load may go ahead. ``misfits`` and
+    ``casts`` check single values, and ``nesting`` those in containers. A module with loading code
+    of its own is loaded behind a ``backup``, and ``observed_load`` sees what that code takes.
+    ``wrappers`` sees through DDP and ``torch.compile``.
+Optimizers
+    ``optimizers`` matches stored state to parameters by name, and ``moments`` keeps its dtype and
+    memory format. ``schedules`` knows the kinds of scheduler, and ``edits`` keeps a resume from
+    undoing an edited setting. ``unowned`` is for parameters that belong to no module.
+The rest
+    ``rng`` is for the random generators, ``shards`` for DTensors, and ``zero`` for ZeRO.
+"""

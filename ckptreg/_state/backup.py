@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from ckptreg import _torch_private
 from ckptreg._formats.stored import map_leaves
 from ckptreg._formats.tensors import memory_key
-from ckptreg._state.casts import same
+from ckptreg._state.casts import same, without_subclass
 from ckptreg._state.objects import is_wrapper_tensor, refill
 from ckptreg._state.shards import local
 from ckptreg._state.wrappers import Unwrapped
@@ -53,8 +54,7 @@ class Backup:
             return value if isinstance(value, torch.ScriptObject) else copy.deepcopy(value)
         if torch.nn.parameter.is_lazy(value) or is_wrapper_tensor(local(value)) or value.is_meta:
             return value
-        view = local(value).detach()
-        view = view if type(view) is torch.Tensor else view.as_subclass(torch.Tensor)
+        view = without_subclass(local(value).detach())
         place = memory_key(view) or id(value)
         if place not in self._values:
             self._values[place] = (view, view.to("cpu", copy=True))
@@ -98,7 +98,7 @@ class Backup:
 def _has_changed(container: Any, items: list[Any]) -> bool:
     now = list(container)
     if isinstance(container, dict):
-        now, items = [*container, *container.values()], [item[i] for i in (0, 1) for item in items]
+        now, items = list(chain(*container.items())), list(chain(*items))
     return len(now) != len(items) or any(a is not b for a, b in zip(now, items, strict=True))
 
 
@@ -106,7 +106,5 @@ def _has_moved(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """Whether a tensor was resized, or was given other memory, since ``data`` was taken from it."""
     if torch.nn.parameter.is_lazy(tensor) or is_wrapper_tensor(tensor):
         return False
-    ours, old = (
-        t if type(t) is torch.Tensor else t.as_subclass(torch.Tensor) for t in (tensor.data, data)
-    )
+    ours, old = without_subclass(tensor.data), without_subclass(data)
     return (ours.shape, ours.dtype, memory_key(ours)) != (old.shape, old.dtype, memory_key(old))

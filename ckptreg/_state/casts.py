@@ -101,24 +101,22 @@ def same(a: Any, b: Any) -> bool:
     return isinstance(a, atoms) and isinstance(b, atoms) and (a == b or (a != a and b != b))
 
 
+def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as an ordinary tensor. Some subclasses do work of their own on a move."""
+    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor).detach()
+
+
 def _same_tensors(a: torch.Tensor, b: torch.Tensor) -> bool:
     if torch.nn.parameter.is_lazy(a) or torch.nn.parameter.is_lazy(b):
         return False
     if (a.shape, a.layout, a.is_quantized) != (b.shape, b.layout, b.is_quantized):
         return False
     if is_wrapper_tensor(a) or is_wrapper_tensor(b):
-        return (
-            type(a) is type(b)
-            and (parts := take_apart(a)) is not None
-            and same(parts, take_apart(b))
-        )
+        parts = take_apart(a) if type(a) is type(b) else None
+        return parts is not None and same(parts, take_apart(b))
     if a.is_meta or b.is_meta:
         return a.is_meta and b.is_meta
-    # Some subclasses of Parameter do work of their own when they are moved.
-    a, b = (
-        tensor.as_subclass(torch.Tensor).detach() if type(tensor) is not torch.Tensor else tensor
-        for tensor in (a, b)
-    )
+    a, b = without_subclass(a), without_subclass(b)
     if a.is_quantized:
         return torch.equal(a.cpu().dequantize(), b.cpu().dequantize())
     if a.layout != torch.strided:

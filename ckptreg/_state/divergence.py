@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ckptreg._errors import listing, warn
 from ckptreg._state.objects import is_wrapper_tensor
 from ckptreg._state.shards import local
-from ckptreg._state.wrappers import Unwrapped, key_of
+from ckptreg._state.wrappers import Unwrapped
 
 _STATISTICS = ("running_mean", "running_var")
 _BLOCK = 2**22  # Elements that are counted at a time, so that counting takes little memory.
@@ -97,9 +97,7 @@ def _learned(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     bare = Unwrapped(module)
     keys = bare.parameter_keys()
     yield from ((keys[id(parameter)], parameter) for parameter in bare.module.parameters())
-    for name, buffer in bare.module.named_buffers():
-        if name.endswith(_STATISTICS):
-            yield key_of("", bare.bare_key(name)), buffer
+    yield from (item for item in bare.buffers().items() if item[0].endswith(_STATISTICS))
 
 
 def _raise_baseline(module: nn.Module) -> list[str]:

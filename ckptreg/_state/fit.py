@@ -1,4 +1,4 @@
-"""How well remapped weights fit a module, key by key."""
+"""Pair each key of a module with a value from a file, and record what will become of it."""
 
 from __future__ import annotations
 
@@ -17,21 +17,28 @@ from ckptreg._state import verdict
 from ckptreg._state.misfits import Misfit, lazy_shape, misfit, packed_misfit
 from ckptreg._state.nesting import Nesting, is_nest, tensors_in
 from ckptreg._state.objects import is_unused_lazy
+from ckptreg._state.observed_load import ObservedLoad
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import is_tensor
 from ckptreg._state.shards import local
-from ckptreg._state.watch import Watch
 from ckptreg._state.wrappers import Unwrapped
 
 _BY_OWN_CODE = "by the module's own loading code"
 
 
 class Fit:
-    """A record for each key of a module (``entries``) and each left over in the file (``rest``).
+    """What a load does with each key.
 
     At first the records go by keys and shapes alone. If the module has loading code of its own,
     ``revise`` then corrects them by what that did. The tools have only a state dict to compare
     with, and give no ``module``.
+
+    Attributes:
+        entries: A record for each key of the module.
+        rest: A record for each key of the file that the module lacks.
+        misfits: The keys that both have, but whose stored value cannot go into the tensor.
+        ties: The groups of keys that name one and the same tensor.
+        nesting: The tensors that are inside containers in the state dict.
     """
 
     def __init__(
@@ -45,7 +52,7 @@ class Fit:
         self.weights, self.target, self.name, self.file = weights, target, name, file
         self.module = module
         self._tensors = module.tensors() if module else {}
-        self._watch: Watch | None = None
+        self._observed: ObservedLoad | None = None
         self.misfits = dict(self._misfits())
         self.entries = {key: self._entry(key) for key in target}
         self.rest = [
@@ -84,20 +91,16 @@ class Fit:
         yield from found.items()
 
     def _entry(self, key: str) -> KeyReport:
-        if key in self.misfits:
-            return self._mismatched(key, self.misfits[key])
         known = self.weights.origins.get(key) or self.weights.kept.get(key)
-        return known or self._new(key, "missing")
-
-    def _new(self, key: str, action: Action) -> KeyReport:
-        return KeyReport(key, None, action, module=self.name)
-
-    def _mismatched(self, key: str, problem: Misfit) -> KeyReport:
-        entry = self.weights.origins.get(key) or self.weights.kept.get(key)
-        entry = entry or self._new(key, "missing")
+        entry = known or self._new(key, "missing")
+        if not (problem := self.misfits.get(key)):
+            return entry
         if problem.shapes and (plugin := self.weights.drops_mismatched):
             return replace(entry, action="kept", plugin=plugin, reason=problem.shapes)
         return replace(entry, action="mismatched", reason=problem.reason)
+
+    def _new(self, key: str, action: Action) -> KeyReport:
+        return KeyReport(key, None, action, module=self.name)
 
     def _find_ties(self) -> list[list[str]]:
         """The groups of keys that certainly name one and the same tensor."""
@@ -109,34 +112,34 @@ class Fit:
         return [keys for keys in places.values() if keys[1:]]
 
     def _fill_ties(self) -> None:
+        """A tensor that is filled under one of its keys is filled under all of them."""
         for keys in self.ties:
             filled = [self.entries[key] for key in keys if self.entries[key].action in FILLED]
-            if origin := next(
-                (e for e in filled if e.action != "upgraded"), next(iter(filled), None)
-            ):
-                for key in keys:
-                    if key != origin.key and key not in self.weights.values:
-                        self.entries[key] = replace(self._new(key, "tied"), source=origin.source)
+            origin = min(filled, key=lambda entry: entry.action == "upgraded", default=None)
+            for key in keys:
+                if origin and key != origin.key and key not in self.weights.values:
+                    self.entries[key] = replace(self._new(key, "tied"), source=origin.source)
 
     def account(self, key: str, reason: str) -> None:
+        """Record that a key keeps its live value for a good reason, and so is not missing."""
         self.entries[key] = replace(self.entries[key], action="kept", reason=reason)
 
-    def revise(self, watch: Watch, *, trust_result: bool) -> None:
+    def revise(self, observed: ObservedLoad, *, trust_result: bool) -> None:
         """Correct the records by what the module's own code did.
 
         With ``trust_result``, a buffer that the load does not call missing is not needed.
         """
         assert self.module is not None
-        self._watch, self.target, self._tensors = watch, watch.after, self.module.tensors()
-        self.misfits.update(watch.left_out)
-        self.entries = {key: self._revised(key, watch, trust_result) for key in self.target}
-        self.nesting = Nesting(watch.given, self.target, watch)
+        self._observed, self.target, self._tensors = observed, observed.after, self.module.tensors()
+        self.misfits.update(observed.left_out)
+        self.entries = {key: self._revised(key, observed, trust_result) for key in self.target}
+        self.nesting = Nesting(observed.given, self.target, observed)
         # An override may return a child's lists of keys, which lack the child's prefix.
-        unexpected = watch.unexpected
+        unexpected = observed.unexpected
         rest = []
         for entry in (entry for entry in self.rest if entry.key not in self.target):
             if unexpected is None:
-                unused = not watch.was_used(watch.given.get(entry.key))
+                unused = not observed.was_used(observed.given.get(entry.key))
             else:
                 unused = not unexpected.isdisjoint(_endings(entry.key))
             rest.append(entry if unused else replace(entry, action="dropped", reason=_BY_OWN_CODE))
@@ -151,22 +154,22 @@ class Fit:
         self.ties = self._find_ties()
         self._fill_ties()
 
-    def _revised(self, key: str, watch: Watch, trust_result: bool) -> KeyReport:
+    def _revised(self, key: str, observed: ObservedLoad, trust_result: bool) -> KeyReport:
         entry, value = self.entries.get(key) or self._entry(key), self.target[key]
         if is_unused_lazy(value) and is_unused_lazy(self.weights.values.get(key)):
             return entry
-        if watch.took(key):
+        if observed.took(key):
             self.misfits.pop(key, None)
             if entry.action in FILLED and entry.action != "tied":
                 return entry
             origin = self.weights.set_aside[key][0] if key in self.weights.set_aside else entry
             return replace(origin, action="upgraded", reason=_BY_OWN_CODE)
-        if key in watch.left_out:
-            return self._mismatched(key, watch.left_out[key])
+        if key in observed.left_out:
+            return self._entry(key)
         if entry.action in FILLED:
             reason = None if entry.action == "tied" else "the module did not take it"
             return replace(entry, action="missing", reason=reason)
-        excused = trust_result and watch.missing is not None and key not in watch.missing
+        excused = trust_result and observed.missing is not None and key not in observed.missing
         if entry.action == "missing" and excused and self.kind(key) != "parameter":
             return replace(entry, action="kept", reason=_BY_OWN_CODE)
         return entry
@@ -187,10 +190,11 @@ class Fit:
         return "parameter" if holds_weights and not key.endswith("_extra_state") else "other"
 
     def having(self, *actions: str) -> list[str]:
-        entries = (*self.entries.values(), *self._inner(), *self.rest)
+        """The keys whose records have one of these actions."""
+        entries = (*self.entries.values(), *self._nested_entries(), *self.rest)
         return [entry.key for entry in entries if entry.action in actions]
 
-    def _inner(self) -> Iterator[KeyReport]:
+    def _nested_entries(self) -> Iterator[KeyReport]:
         for key, tensors in self.nesting.missing.items():
             entry = self.weights.kept.get(key) or self._new(key, "missing")
             yield replace(entry, kind="parameter", elements=_size(tensors))
@@ -198,24 +202,25 @@ class Fit:
 
     def unused(self) -> dict[str, Any]:
         """The file's tensors that went nowhere, also if the module's code hid that."""
-        values, watch = self.weights.values, self._watch
+        values, observed = self.weights.values, self._observed
         keys = [entry.key for entry in self.rest if is_tensor(values.get(entry.key))]
-        return {k: values[k] for k in keys if not (watch and watch.was_used(watch.given.get(k)))}
+        return {
+            k: values[k]
+            for k in keys
+            if not (observed and observed.was_used(observed.given.get(k)))
+        }
 
     def report(self) -> LoadReport:
         repeats = {key for keys in self.ties for key in keys[1:]}
-        own, inner = [], list(self._inner())
+        own, inner = [], list(self._nested_entries())
         for key, entry in self.entries.items():
             value = self.target[key]
             size = 0 if key in repeats or key.endswith("_extra_state") else _size(value)
+            if is_nest(key, value):  # The tensors that it misses have entries of their own.
+                size -= sum(e.elements for e in inner if e.key.startswith(f"{key}."))
             own.append(replace(entry, kind=self.kind(key), elements=size))
-        # A nest's own entry counts what is left once its missing tensors have entries of their own.
-        for position, entry in enumerate(own):
-            if is_nest(entry.key, self.target[entry.key]):
-                gaps = sum(e.elements for e in inner if e.key.startswith(f"{entry.key}."))
-                own[position] = replace(entry, elements=entry.elements - gaps)
-        told = {(entry.key, entry.source) for entry in own}
-        dropped = [e for e in self.weights.dropped if (e.key, e.source) not in told]
+        reported = {(entry.key, entry.source) for entry in own}
+        dropped = [e for e in self.weights.dropped if (e.key, e.source) not in reported]
         entries = (*own, *inner, *dropped, *self.rest)
         filled = sum(entry.elements for entry in entries if entry.action in FILLED)
         return LoadReport(self.file, entries, filled, sum(entry.elements for entry in entries))

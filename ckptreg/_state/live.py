@@ -40,7 +40,7 @@ class LiveState:
     def note_settings(self, moment: notes.Moment) -> None:
         """Note what the optimizers and schedulers were built with, if that is not known yet."""
         for unit in self.units:
-            unit.observe(moment)
+            unit.take_notes(moment)
 
     def capture(self, *, many_ranks: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Every object's state dict, and a description by which to match them up again."""

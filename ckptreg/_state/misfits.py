@@ -1,4 +1,4 @@
-"""Why one stored value cannot go into one of a module's tensors."""
+"""Say why a stored value cannot go into a module's tensor: its shape, layout or type differs."""
 
 from __future__ import annotations
 
@@ -17,10 +17,13 @@ Shape = tuple[int | None, ...]
 
 @dataclass(frozen=True)
 class Misfit:
-    """``shapes`` has the file's shape and the model's, if they are what differs.
+    """Why a stored value cannot go into a tensor.
 
-    A ``firm`` misfit is not shown to the module's loading code, which would take it unchecked and
-    so change the layer's size.
+    Attributes:
+        reason: The difference, in words.
+        shapes: The file's shape and the model's, in words, if they are what differs.
+        firm: Whether to keep the value even from the module's own loading code, which would take
+            it unchecked and so change the layer's size.
     """
 
     reason: str

@@ -21,11 +21,11 @@ from ckptreg._state.casts import cast_problem, same
 from ckptreg._state.fit import Fit
 from ckptreg._state.misfits import misfit
 from ckptreg._state.objects import is_unused_lazy, is_wrapper_tensor
+from ckptreg._state.observed_load import ObservedLoad
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
 from ckptreg._state.shards import local, refuse_fsdp1
 from ckptreg._state.verdict import Verdict, drop_plugin, matches
-from ckptreg._state.watch import Watch
 from ckptreg._state.wrappers import Unwrapped
 
 
@@ -135,34 +135,34 @@ class ModuleLoad:
         backup = Backup(self._module)
         undo.callback(backup.restore)
         try:
-            watch = self._load_what_it_takes(backup)
+            observed = self._load_what_it_takes(backup)
         except Exception as error:
             if self.fit.having("mismatched") or not matches(self.fit):
                 self._verdict.enforce()  # This is the likely cause, and has the better message.
             cause = str(error).expandtabs(2)
             raise MismatchError(f"{self._name!r} refused {self._file}: {cause}") from error
         trust_result = not _torch_private.overrides_loading(self._module.module)
-        self.fit.revise(watch, trust_result=trust_result)
-        self._refuse_casts(watch.bad_casts | self.fit.nesting.bad_casts)
-        self._refuse_save_only_keys(watch)
+        self.fit.revise(observed, trust_result=trust_result)
+        self._refuse_casts(observed.bad_casts | self.fit.nesting.bad_casts)
+        self._refuse_save_only_keys(observed)
         self._verdict.enforce()
 
-    def _load_what_it_takes(self, backup: Backup) -> Watch:
+    def _load_what_it_takes(self, backup: Backup) -> ObservedLoad:
         """Offer the module's code the values that do not fit too, since it may resize them."""
         doubtful = self._state.keys() & {*self.fit.misfits, *self.weights.set_aside}
         required = self._verdict.strict and doubtful.intersection(self.fit.having("mismatched"))
         try:
-            return self._load_watching(backup, without=(), may_repeat=bool(doubtful))
+            return self._load_observed(backup, without=(), may_repeat=bool(doubtful))
         except Exception:
             if required or not doubtful:
                 raise
         # Code that copies by hand raises on such a value. The caller allows going without them.
         backup.restore()
-        return self._load_watching(backup, without=doubtful, may_repeat=False)
+        return self._load_observed(backup, without=doubtful, may_repeat=False)
 
-    def _load_watching(
+    def _load_observed(
         self, backup: Backup, *, without: Collection[str], may_repeat: bool
-    ) -> Watch:
+    ) -> ObservedLoad:
         state = {key: value for key, value in self._state.items() if key not in without}
         for key, value in state.items():
             # Loading code may change or keep what it is given. It gets a copy of any value that
@@ -173,9 +173,9 @@ class ModuleLoad:
         # Quantized layers raise if a key is absent, so they get their own values back.
         left_out = {*self.fit.misfits, *self.weights.kept} - self._module.tensors().keys()
         own = {k: v for k, v in self._target.items() if k in left_out and "_extra_state" not in k}
-        watch = Watch(self._module, state, backup.state)
-        watch.run(lambda: self._load(own | state))
-        return watch
+        observed = ObservedLoad(self._module, state, backup.state)
+        observed.run(lambda: self._load(own | state))
+        return observed
 
     def _load(self, state: Mapping[str, Any]) -> Any:
         # A module of which the file has nothing must not take that for an old version of itself.
@@ -224,10 +224,10 @@ class ModuleLoad:
             heading = f"Loading {self._file} would change its values:"
             raise MismatchError("\n  ".join([heading, *lines]) + f"\n{way_out}")
 
-    def _refuse_save_only_keys(self, watch: Watch) -> None:
+    def _refuse_save_only_keys(self, observed: ObservedLoad) -> None:
         """Such keys belong with others that were loaded, so going on would mix old and new."""
         given = [key for key in self.fit.having("missing") if key in self._state]
-        refused, tensors = watch.unexpected or (), self._module.tensors().keys()
+        refused, tensors = observed.unexpected or (), self._module.tensors().keys()
         # Old torch does not report a key under a tensor's name, such as "weight.scale".
         if keys := [k for k in given if k in refused or not tensors.isdisjoint(_prefixes(k))]:
             raise MismatchError(

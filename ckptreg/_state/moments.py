@@ -1,4 +1,4 @@
-"""What an optimizer keeps for one parameter, on its way from a file into a live optimizer."""
+"""Keep the dtype and memory format of an optimizer's moments: its state for one parameter."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _NEEDS = (
 )
 
 
-def is_anothers(optimizer: Any, state: Any) -> bool:
+def is_for_another_algorithm(optimizer: Any, state: Any) -> bool:
     """Adamax has Adam's options, so only its state tells the two apart."""
     if not isinstance(state, Mapping) or "exp_avg" not in state:
         return False
@@ -58,12 +58,12 @@ def _is_ordinary(value: Any) -> bool:
     return plain and value.layout == torch.strided and not value.is_quantized
 
 
-def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, was: Any) -> None:
+def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, old_dtype: Any) -> None:
     """Put back what torch's ``load_state_dict`` has spoilt.
 
     torch casts every tensor to its parameter's dtype, though the optimizer may have kept it as
     integers or in a wider type, and it turns a string into the description of a generator. A
-    floating type is put back only if ``was``, the stored parameter's dtype, is the live one's too.
+    floating type is put back only if the parameter still has ``old_dtype``, as in the stored run.
     """
     loaded = getattr(optimizer, "state", {}).get(parameter)
     if not (isinstance(given, dict) and isinstance(loaded, dict)):
@@ -71,7 +71,7 @@ def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, was: Any) ->
 
     def restored(before: Any, after: Any) -> Any:
         if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
-            on_purpose = was == parameter.dtype or not before.is_floating_point()
+            on_purpose = old_dtype == parameter.dtype or not before.is_floating_point()
             cast = before.dtype != after.dtype == parameter.dtype
             return before.to(after.device) if cast and on_purpose else after
         if type(before) in (list, tuple) and type(after) is type(before):

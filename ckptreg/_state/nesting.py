@@ -1,4 +1,4 @@
-"""How a file fits a module that nests its children's state in dicts and lists of its own."""
+"""Pair up the tensors of a module whose state dict has dicts and lists inside it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ckptreg._state.casts import cast_problem, same
-from ckptreg._state.watch import Watch
+from ckptreg._state.observed_load import ObservedLoad
 
 
 class Nesting:
@@ -19,16 +19,16 @@ class Nesting:
     """
 
     def __init__(
-        self, stored: Mapping[str, Any], target: Mapping[str, Any], watch: Watch | None
+        self, stored: Mapping[str, Any], target: Mapping[str, Any], observed: ObservedLoad | None
     ) -> None:
         self.filled: list[torch.Tensor] = []
         self.missing: dict[str, list[torch.Tensor]] = {}
         self.unexpected: dict[str, list[torch.Tensor]] = {}
         self.bad_casts: dict[str, str] = {}
-        self._watch = watch
+        self._observed = observed
         for key, ours in target.items():
             if is_nest(key, ours) and key in stored:
-                self._walk(stored[key], ours, watch.before.get(key) if watch else ours, key)
+                self._walk(stored[key], ours, observed.before.get(key) if observed else ours, key)
 
     def _walk(self, stored: Any, now: Any, before: Any, path: str) -> None:
         if path.endswith("_extra_state") or torch.nn.parameter.is_lazy(now):
@@ -37,7 +37,7 @@ class Nesting:
             if problem := cast_problem(stored, now, before=before):
                 self.bad_casts[path] = problem
             # Without a load to look at, a tensor that the file has is taken to fit.
-            taken = same(now, stored) if self._watch else isinstance(stored, torch.Tensor)
+            taken = same(now, stored) if self._observed else isinstance(stored, torch.Tensor)
             if taken or not same(now, before):
                 self.filled.append(now)
             else:
@@ -52,7 +52,7 @@ class Nesting:
                 self._walk(theirs.get(key), value, old.get(key), f"{path}.{key}")
         for key in (key for key in theirs if key not in ours):
             tensors = list(tensors_in(theirs[key]))
-            if tensors and not (self._watch and all(map(self._watch.was_used, tensors))):
+            if tensors and not (self._observed and all(map(self._observed.was_used, tensors))):
                 self.unexpected[f"{path}.{key}"] = tensors
 
 

@@ -134,7 +134,7 @@ def convert(kind: Any, value: Any, twin: Any, attributes: Mapping[str, Any]) -> 
         attributes = {**attributes_of(twin), **attributes}
         if isinstance(twin, defaultdict):
             result.default_factory = twin.default_factory
-    elif _needs_no_arguments(kind):
+    elif not inspect.isfunction(kind.__init__) or needs_no_arguments(result.__init__):
         result = kind()
     for name, attribute in attributes.items():
         object.__setattr__(result, name, attribute)
@@ -152,12 +152,11 @@ def refill(container: Any, items: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
-def _needs_no_arguments(kind: Any) -> bool:
-    if not inspect.isfunction(kind.__init__):
-        return True
-    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+def needs_no_arguments(function: Any) -> bool:
     return all(
-        p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
+        argument.default is not argument.empty
+        or argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        for argument in inspect.signature(function).parameters.values()
     )
 
 

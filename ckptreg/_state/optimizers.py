@@ -32,9 +32,8 @@ _SIGNATURE = frozenset(["betas", "momentum", "alpha", "rho", "etas", "lr_decay",
 def innermost(optimizer: Any) -> Any:
     """The optimizer that a wrapper, such as mmengine's or accelerate's, has inside."""
     inner = getattr(optimizer, "optimizer", None)
-    return (
-        innermost(inner) if inner is not optimizer and hasattr(inner, "param_groups") else optimizer
-    )
+    wraps = inner is not optimizer and hasattr(inner, "param_groups")
+    return innermost(inner) if wraps else optimizer
 
 
 def groups_of(value: Any) -> Sequence[Mapping[str, Any]] | None:
@@ -72,7 +71,7 @@ def _is_one_number(value: Any) -> bool:
     return type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta
 
 
-def is_usual(state: Any) -> bool:
+def has_torchs_form(state: Any) -> bool:
     """Whether a state dict has torch's form. A wrapper such as Lookahead may have its own."""
     kinds = {"state": dict, "param_groups": list}
     return isinstance(state, dict) and all(isinstance(state.get(k), t) for k, t in kinds.items())
@@ -128,13 +127,7 @@ class Alignment:
     """
 
     def __init__(
-        self,
-        name: str,
-        optimizer: Any,
-        naming: Naming,
-        reviver: Reviver,
-        *,
-        strict: bool,
+        self, name: str, optimizer: Any, naming: Naming, reviver: Reviver, *, strict: bool
     ) -> None:
         self._name, self._names, self._sources = name, naming.names, dict(naming.sources)
         self._upgradable, self._frozen = naming.upgradable, naming.frozen
@@ -151,7 +144,8 @@ class Alignment:
         return self._sources.get(name, name) if name else None
 
     def aligned(self, stored: Any, described: list[list[Any]] | None, live: Any) -> dict[str, Any]:
-        if not is_usual(stored):
+        """The state dict to load. ``described`` is what ``describe`` gave, if the file has that."""
+        if not has_torchs_form(stored):
             raise self.mismatch("it is not an optimizer's state")
         groups = stored["param_groups"]
         sizes = [len(group["params"]) for group in groups]
@@ -174,9 +168,8 @@ class Alignment:
         for index, (group, found) in enumerate(zip(self._groups, places, strict=True)):
             mine = live["param_groups"][index]
             result["param_groups"].append(self._options(index, found, groups, mine))
-            for parameter, number, place in zip(
-                group["params"], mine["params"], found, strict=True
-            ):
+            members = zip(group["params"], mine["params"], found, strict=True)
+            for parameter, number, place in members:
                 old = place and groups[place[0]]["params"][place[1]]
                 if place and old in stored["state"]:
                     shape = described[place[0]][place[1]][1] if described else None
@@ -200,16 +193,16 @@ class Alignment:
         """The run may have trained parameters that the live optimizer has not been given yet."""
         claimed = {place for found in places for place in found}
         in_model = {self._sources.get(name, name) for name in self._names.values()}
-        # A parameter that is frozen and has never been trained may be left out of its group.
         in_use = {place[0] for place in claimed if place}
-        lost = [
-            name[1] if name else "one outside the state"
-            for group, members in enumerate(described)
-            for i, (name, _) in enumerate(members)
-            if (group, i) not in claimed and (not name or tuple(name) in in_model)
-            if stored["param_groups"][group]["params"][i] in stored["state"]
-            or not (name and tuple(name) in self._frozen and group in in_use)
-        ]
+        lost = []
+        for group, members in enumerate(described):
+            for i, (name, _) in enumerate(members):
+                if (group, i) in claimed or (name and tuple(name) not in in_model):
+                    continue
+                was_trained = stored["param_groups"][group]["params"][i] in stored["state"]
+                # A frozen parameter that was never trained may be left out of its group.
+                if was_trained or not (name and tuple(name) in self._frozen and group in in_use):
+                    lost.append(name[1] if name else "one outside the state")
         if lost and self._strict:
             raise self.mismatch(f"it also trains {listing(lost)}; add those before resuming")
         if lost:
@@ -253,6 +246,7 @@ class Alignment:
                 spare.remove(old)
 
     def _by_name(self, described: list[list[Any]]) -> list[list[Place | None]]:
+        """Where the file has each parameter of each live group. None means that it lacks it."""
         stored = [
             (tuple(name) if name else None, (group, i))
             for group, members in enumerate(described)
@@ -308,19 +302,17 @@ class Alignment:
                 raise self.mismatch(f"it is another optimizer's; see {listing(sorted(differing))}")
         return {**live, **self.options[-1]}
 
-    def _moments(self, parameter: Any, number: Any, stored: Any, was: Any) -> Any:
+    def _moments(self, parameter: Any, number: Any, stored: Any, old_shape: Any) -> Any:
+        """One parameter's state. If the file has no ``old_shape``, the moments' shapes are used."""
         if torch.nn.parameter.is_lazy(parameter):  # It will take its shape from the same file.
             return self._reviver.revive(stored, ABSENT, (self._name, "state", number))
-        if moments.is_anothers(innermost(self._optimizer), stored):
+        if moments.is_for_another_algorithm(innermost(self._optimizer), stored):
             raise self.mismatch("it is another optimizer's")
         shape = tuple(parameter.shape)
         entries = stored if isinstance(stored, dict) else {}
         tensors = {key: tuple(value.shape) for key, value in entries.items() if is_tensor(value)}
-        shapes = (
-            [tuple(was)]
-            if was is not None
-            else [tensors[k] for k in moments.LIKE_PARAMETER & tensors.keys()]
-        )
+        like_parameter = [tensors[key] for key in moments.LIKE_PARAMETER & tensors.keys()]
+        shapes = like_parameter if old_shape is None else [tuple(old_shape)]
         if wrong := [other for other in shapes if other != shape and (other, shape) != ((1,), ())]:
             label = self._label(parameter)
             raise self.mismatch(f"{label!r} is {shape}, but its state is for {wrong[0]}")

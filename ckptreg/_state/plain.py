@@ -1,4 +1,7 @@
-"""From whatever objects hand out to data that ``torch.load(weights_only=True)`` opens."""
+"""Turn state dicts into plain data, which ``torch.load(weights_only=True)`` can open.
+
+Each conversion is noted in the file's header, so that ``revive`` can undo it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From stored data to what a live object expects to be given."""
+"""Turn a file's plain data back into the enums, arrays and objects that it was made from."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Reviver:
     def __init__(self, name: str, notes: Iterable[tuple[Path, str, Any]] = ()) -> None:
         self.name, self.reader = name, TensorReader(name)
         self._notes = {tuple(path): (kind, detail) for path, kind, detail in notes}
-        self._told: set[Any] = set()
+        self._warned_of: set[Any] = set()
         self._find_class = functools.cache(objects.find_class)
         self._left_out: dict[Path, list[Any]] = defaultdict(list)
         for path, (kind, _) in self._notes.items():
@@ -173,8 +173,8 @@ class Reviver:
         return error
 
     def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
             warn(message)
 
 

@@ -102,8 +102,10 @@ def _devices_of(modules: Collection[nn.Module], kind: str) -> list[int]:
 
 
 class GlobalRNG:
-    """The process's generators, as state. Every checkpoint has them already; this is for a
-    trainer that has to put them back at a moment of its own.
+    """The process's random generators, as an object with a state dict.
+
+    Every checkpoint has them already. This is for a trainer that has to put them back at a moment
+    of its own, such as after a validation.
     """
 
     def state_dict(self) -> dict[str, Any]:

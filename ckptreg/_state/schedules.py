@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import nn
 
+from ckptreg._state.objects import needs_no_arguments
 from ckptreg._state.optimizers import groups_of
 
 # The entry in which an adapter's `Translator.incoming` may leave a `Position`.
@@ -84,6 +85,7 @@ def _sets_options(value: Any) -> bool:
 
 
 def optimizer_of(scheduler: Any) -> Any:
+    """The optimizer that a scheduler holds, under any attribute, or None."""
     candidates = [
         getattr(scheduler, "optimizer", None),
         *getattr(scheduler, "__dict__", {}).values(),
@@ -115,19 +117,21 @@ def inner_states(state: Mapping[str, Any]) -> dict[str, Any]:
     return found | {key: vars(value) for key, value in state.items() if is_inner(value)}
 
 
-def is_well_known(scheduler: Any) -> bool:
+def is_from_a_known_library(scheduler: Any) -> bool:
     """Whether it is known which entries of a scheduler's state are changed by stepping it."""
     return all(
-        type(part).__module__.startswith(("torch.", "mmengine.")) or is_told_the_step(part)
+        type(part).__module__.startswith(("torch.", "mmengine.")) or takes_the_step(part)
         for part in parts(scheduler)
     )
 
 
 def functions_of(scheduler: Any) -> list[Any]:
-    return list(getattr(scheduler, "lr_lambdas", ()))
+    """The functions of the ``LambdaLR`` and the like in a scheduler, or inside it."""
+    return [f for part in parts(scheduler) for f in getattr(part, "lr_lambdas", ())]
 
 
 def main_option(scheduler: Any) -> str:
+    """The option that a scheduler is for. mmengine's and timm's can be for any."""
     return str(getattr(scheduler, "param_name", getattr(scheduler, "param_group_field", "lr")))
 
 
@@ -150,7 +154,7 @@ def follows_scores(state: Any) -> bool:
     return isinstance(state, Mapping) and "best" in state
 
 
-def is_told_the_step(scheduler: Any) -> bool:
+def takes_the_step(scheduler: Any) -> bool:
     """timm's schedulers count nothing, but are given the epoch or the update at each call."""
     return hasattr(scheduler, "step_update")
 
@@ -167,13 +171,8 @@ def count_in(state: Any) -> int | None:
 
 def can_be_stepped(scheduler: Any) -> bool:
     """Whether it has an optimizer, and a ``step`` that needs no argument."""
-    if optimizer_of(scheduler) is None or not callable(getattr(scheduler, "step", None)):
-        return False
-    return all(
-        argument.default is not argument.empty
-        or argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-        for argument in inspect.signature(scheduler.step).parameters.values()
-    )
+    step = getattr(scheduler, "step", None)
+    return optimizer_of(scheduler) is not None and callable(step) and needs_no_arguments(step)
 
 
 def steps_to(scheduler: Any, stored: Any) -> int | None:
@@ -223,7 +222,7 @@ def _step_together(counts: Sequence[tuple[Any, int]], rounds: Sequence[int]) -> 
                 scheduler.step()
 
 
-def tell_the_step(scheduler: Any, step: int) -> None:
+def go_to_step(scheduler: Any, step: int) -> None:
     """Bring a scheduler of timm's kind to an epoch or an update, whichever it counts."""
     (scheduler.step if getattr(scheduler, "t_in_epochs", True) else scheduler.step_update)(step)
 

@@ -14,6 +14,7 @@ from torch import nn
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError
 from ckptreg._formats.tensors import TensorReader
+from ckptreg._state.objects import is_wrapper_tensor
 
 # The stretches of one dimension of the whole tensor that a rank holds, in their local order.
 Runs = list[range]
@@ -121,7 +122,7 @@ def _runs(tensor: Any) -> list[Runs] | None:
             "torch, or gather the state into ordinary tensors first."
         )
     values, mesh = local(tensor), tensor.device_mesh
-    if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_wrapper_tensor(values):
         raise ConfigError(
             f"A DTensor's shards are of the class {type(values).__name__}, which ckptreg cannot "
             "store or fill. Convert them to ordinary tensors first."

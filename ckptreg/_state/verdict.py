@@ -1,4 +1,4 @@
-"""Whether a load may go ahead, and advice that works if it may not."""
+"""Decide whether weights fit a module well enough to be loaded. If not, give advice that works."""
 
 from __future__ import annotations
 

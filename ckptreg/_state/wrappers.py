@@ -24,7 +24,7 @@ class Unwrapped:
         self._bare: dict[str, str] = {}
         self._own: dict[str, str] = {}
         self._walk(module, "", "")
-        self._plain = len(self._bare) == len(self._own)
+        self._has_no_wrappers = len(self._bare) == len(self._own)
 
     def _walk(self, module: nn.Module, own: str, bare: str) -> None:
         self._bare[own], self._own[bare], self.parts[bare] = bare, own, module
@@ -35,19 +35,19 @@ class Unwrapped:
                 self._walk(child, f"{own}.{name}" if own else name, path)
 
     def bare_key(self, key: str) -> str:
-        return key if self._plain else _translated(key, self._bare)
+        return key if self._has_no_wrappers else _translated(key, self._bare)
 
     def state_dict(self) -> OrderedDict[str, Any]:
         state = self.module.state_dict()
         versions = _torch_private.versions(state)
-        if not self._plain:
+        if not self._has_no_wrappers:
             versions = {bare: versions[own] for bare, own in self._own.items() if own in versions}
             state = {self.bare_key(key): value for key, value in state.items()}
         return _torch_private.with_versions(state, versions)
 
     def load(self, state: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
         """Call ``load_state_dict`` with bare keys, and with ``strict=False`` if it takes that."""
-        if not self._plain:
+        if not self._has_no_wrappers:
             state = {_translated(key, self._own): value for key, value in state.items()}
             versions = {self._own.get(path, path): version for path, version in versions.items()}
         arguments = inspect.signature(self.module.load_state_dict).parameters.values()
@@ -63,10 +63,15 @@ class Unwrapped:
             for name, tensor in _torch_private.own_tensors(part).items()
         }
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Each buffer under each of its keys, whether or not the state dict shows it."""
+        named = self.module.named_buffers(remove_duplicate=False)
+        return {key_of("", self.bare_key(name)): buffer for name, buffer in named}
+
     def parameter_keys(self) -> dict[int, str]:
         """Each parameter's first key, by its ``id``."""
         return {
-            id(parameter): self.bare_key(name).replace("_checkpoint_wrapped_module.", "")
+            id(parameter): key_of("", self.bare_key(name))
             for name, parameter in self.module.named_parameters()
         }
 

@@ -19,7 +19,8 @@ class Adjustment:
     Args:
         replay: The live unit, and what the file holds for it.
         comparison: Their differences.
-        moved: Whether the stored schedule is for other groups or another count of iterations.
+        moved: Whether the stored schedule is for other groups or another count of iterations, so
+            that every scheduler has to be replayed.
 
     Attributes:
         states: The state that each scheduler is to load.
@@ -35,19 +36,23 @@ class Adjustment:
             self._give_stored_rates()
         for edit in sorted(self._in_groups, key=lambda edit: edit.key.startswith("initial_")):
             self._apply(edit)
-        everything = (moved and not comparison.overruled) or any(
-            edit.key == SCHEDULERS for edit in self._in_groups
-        )
-        edited = {edit.name for edit in comparison.applied} & self._unit.schedulers.keys()
-        whole = self._unit.schedulers.keys() if everything else edited | set(replay.skipped)
-        if names := self._sharing_options_with({*whole, *self._driving_edited_options()}):
+        self._replay_what_changed(everything=moved and not comparison.overruled)
+
+    def _replay_what_changed(self, *, everything: bool) -> None:
+        replay, schedulers = self._replay, self._unit.schedulers
+        # These are replayed for all the groups.
+        edited = {edit.name for edit in self._comparison.applied if edit.name in schedulers}
+        edited.update(replay.skipped)
+        if everything or any(edit.key == SCHEDULERS for edit in self._in_groups):
+            edited.update(schedulers)
+        if names := self._sharing_options_with({*edited, *self._driving_edited_options()}):
             # An edit to one group's rate says nothing about what training did to another's.
-            only = None if whole else {edit.index for edit in self._in_groups}
+            only = None if edited else {edit.index for edit in self._in_groups}
             self._take(names, replay.run(self._replayable(names)), only)
-        elif (names := self._worth_replaying()) and (
-            outcome := replay.run_if_possible(self._replayable(names))
-        ):
-            self._take(names, outcome, None)
+        elif names := self._worth_replaying():
+            outcome = replay.run_if_possible(self._replayable(names))
+            if outcome:
+                self._take(names, outcome, None)
 
     def _give_stored_rates(self) -> None:
         """A schedule's effect so far is in the optimizer's groups, which are not being loaded."""
@@ -102,9 +107,7 @@ class Adjustment:
         if not comparison.resumed and not any(replay.options):
             return [*schedulers]  # Their states do not have the momentum, nor timm's the rate.
         # No record shows every change to a function.
-        with_functions = {
-            n for n, s in schedulers.items() if any(map(schedules.functions_of, schedules.parts(s)))
-        }
+        with_functions = {name for name, each in schedulers.items() if schedules.functions_of(each)}
         return self._sharing_options_with(with_functions) if comparison.choice == "new" else []
 
     def _replayable(self, names: list[str]) -> list[str]:

@@ -53,26 +53,24 @@ class Comparison:
         in_groups = self._compare_groups()
         # A resume never undoes the settings of a part that it skips, so those need no choice.
         of_skipped = self._unit.driven(replay.skipped)
-        untouched = [edit for edit in in_groups if not resumed or concerns(edit.key, of_skipped)]
         contested = [e for e in in_groups if resumed and not concerns(e.key, of_skipped)]
+        uncontested = [edit for edit in in_groups if edit not in contested]
         for name in replay.stored:
             contested += self._compare_scheduler(name, with_initial_values=not in_groups)
         self.edits = [edit for edit in contested if edit.proven or choice == "new"]
         self.applied = [] if choice == "stored" else list(self.edits)
-        self.overruled = [
-            edit for edit in contested if choice == "stored" or not (edit.proven or choice == "new")
-        ]
-        # A stored schedule that wins over a live one needs the rates that it was built on.
-        self._not_applied = self.overruled
+        self.overruled = [edit for edit in contested if edit not in self.applied]
         if resumed or not self.overruled:
-            self.applied += untouched
-        else:
-            self._not_applied = [*self.overruled, *untouched]
+            self.applied += uncontested
+            self._not_applied = self.overruled
+        else:  # A stored schedule that wins over a live one needs the rates that it was built on.
+            self._not_applied = [*self.overruled, *uncontested]
 
     def sentences(self, some: Iterable[Edit]) -> list[str]:
         return differences.sentences(some, {self.name: len(self._unit.groups)})
 
     def _live(self, name: str | None) -> Record:
+        """The record of a live scheduler or, for None, of the optimizer."""
         # Having once chosen the stored settings, a caller is not asked again for the same objects.
         note = self._unit.note(name)
         return note.in_effect if self.choice is None else note.built
@@ -106,7 +104,7 @@ class Comparison:
             if with_initial_values or not repeats_initial_values(edit.key, edit.new)
         ]
         unproven = [edit for edit in found if not edit.proven]
-        if unproven and not schedules.is_well_known(self._unit.schedulers[name]):
+        if unproven and not schedules.is_from_a_known_library(self._unit.schedulers[name]):
             found = [edit for edit in found if edit.proven] + self._only_settings(name, unproven)
         if not stored.kind and not is_same_kind(self._unit.note(name).state, state):
             found.append(Edit(name, 0, CLASS, "another", live.kind, proven=False))
@@ -133,7 +131,7 @@ class Comparison:
             if same(edit.new, stepped.get(edit.key)) and (edit.new or is_argument(edit))
         ]
 
-    def account_for_overruled(self, file: str) -> None:
+    def report_overruled(self, file: str) -> None:
         """Say where stored settings win unasked, or cannot win although that was asked."""
         if self.choice == "stored":
             for edit in self.overruled:
@@ -170,10 +168,10 @@ class Comparison:
                 f"{name!r} is a {edit.new}, which cannot follow the schedule in {file}. {way_out}"
             )
 
-    def records(self, states: Mapping[str, object]) -> dict[str | None, Record]:
+    def records_in_effect(self, states: Mapping[str, object]) -> dict[str | None, Record]:
         """What the run goes by once its schedulers have these states. None is the optimizer."""
-        result: dict[str | None, Record] = {}
-        result[None] = self._in_effect(None, self.record, self._replay.origins)
+        optimizer = self._in_effect(None, self.record, self._replay.origins)
+        result: dict[str | None, Record] = {None: optimizer}
         for name, stored in self._records.items():
             record = result[name] = self._in_effect(name, stored, [0])
             table, now = record.table(0), settings_in(states[name])

@@ -22,7 +22,7 @@ _BY_GROUP = (*_BASES, "min_lrs", "max_lrs", "min_values", "lr_lambdas")
 _USUAL_OPTIONS = frozenset(["lr", "betas", "momentum", "weight_decay", "eps"])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Edit:
     """A setting that differs.
 
@@ -67,15 +67,14 @@ def in_groups(
             if old is UNSET and same(new, defaults[1]) and not same(new, value):
                 old = defaults[0]
             assumed = (origin, key) in stored.assumed
+            differs_now = value is not UNSET and not same(new, value)
             # Some optimizers keep counters among their defaults.
             may_count = key in live.defaults and key not in arguments | _USUAL_OPTIONS
             if new is UNSET or (assumed and same(new, value)):
                 continue
             if old is not UNSET and not same(new, old):
                 yield Edit(name, index, key, old, new)
-            elif (old is UNSET or assumed) and not (
-                value is UNSET or same(new, value) or may_count
-            ):
+            elif (old is UNSET or assumed) and differs_now and not may_count:
                 yield Edit(name, index, key, value, new, proven=False)
         if was_noted_late(mine):  # Only its defaults still show what the live group was built with.
             for key, new in live.defaults.items():
@@ -134,10 +133,11 @@ def repeats_initial_values(key: str, value: Any) -> bool:
 def sentences(edits: Iterable[Edit], groups: Mapping[str, int]) -> list[str]:
     """The edits in words. ``groups`` says how many groups each optimizer has."""
     edits = list(edits)
-    firsts = {(e.name, e.index, e.key[8:]) for e in edits if e.key.startswith("initial_")}
+    keys = {(edit.name, edit.index, edit.key) for edit in edits}
     alike: dict[tuple[str, str, str, str], list[int]] = defaultdict(list)
     for edit in edits:
-        if (edit.name, edit.index, edit.key) not in firsts:
+        # Where `initial_lr` differs, that is the rate that the user wrote, and `lr` only follows.
+        if (edit.name, edit.index, f"initial_{edit.key}") not in keys:
             key = edit.key.removeprefix("initial_").lstrip("_")
             alike[edit.name, key, repr(edit.old), repr(edit.new)].append(edit.index)
     result = []

@@ -33,7 +33,8 @@ class Note:
         options: Its optimizer's groups when it was first seen, without their parameters.
         state: A scheduler's state at that time, which a replay starts from.
         settled: True once it has been saved or resumed. Until then it may be noted anew.
-        norms: The norms of a few weights, if the optimizer did not show whether it had stepped.
+        norms: The norms of a few weights when it was first seen. They tell later whether it has
+            trained since, and are kept only for an optimizer that does not show that, as plain SGD.
     """
 
     built: Record
@@ -69,16 +70,16 @@ class Unit:
 
     def note(self, name: str | None = None) -> Note:
         """The note on a scheduler, or by default on the optimizer."""
-        subject = self.schedulers[name] if name else self._subject
+        subject = self.schedulers[name] if name else self._groups_owner
         note: Note = _notes[subject]
         return note
 
-    def observe(self, moment: Moment) -> None:
+    def take_notes(self, moment: Moment) -> None:
         """Note what has not been seen before."""
-        subjects = [self._subject, *self.schedulers.values()]
+        subjects = [self._groups_owner, *self.schedulers.values()]
         unseen = any(subject not in _notes for subject in subjects)
         if unseen or (moment == "resume" and not self.note().settled):
-            self._take_notes(subjects)
+            self._note_afresh(subjects)
         own, groups = self.note(), self.groups
         own.options += map(options_of, groups[len(own.options) :])  # Added during training.
         for record in (own.built, own.in_effect):
@@ -102,11 +103,11 @@ class Unit:
         return found
 
     @property
-    def _subject(self) -> Any:
-        """What the note on the groups stays with. A scheduler may have no optimizer."""
+    def _groups_owner(self) -> Any:
+        """The object that the note on the groups stays with. There may be no optimizer."""
         return self if self.optimizer is None else optimizers.innermost(self.optimizer)
 
-    def _take_notes(self, subjects: list[Any]) -> None:
+    def _note_afresh(self, subjects: list[Any]) -> None:
         counts = (schedules.count_in(s.state_dict()) for s in self.schedulers.values())
         trained = any(counts) or optimizers.has_stepped(self.optimizer)
         norms = self._weight_norms() if trained is None else None
@@ -116,11 +117,11 @@ class Unit:
             if old and (old.settled or trained or old.norms not in (None, norms)):
                 continue
             record = self._record(subject, late=bool(trained))
-            state = None if subject is self._subject else records.data_in(subject.state_dict())
+            state = None if subject is self._groups_owner else records.data_in(subject.state_dict())
             _notes[subject] = Note(record, record, list(options), state, norms=norms)
 
     def _record(self, subject: Any, *, late: bool) -> Record:
-        if subject is self._subject:
+        if subject is self._groups_owner:
             return records.of_optimizer(subject, self.groups, late=late)
         return records.of_scheduler(subject, late=late)
 

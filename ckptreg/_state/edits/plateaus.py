@@ -39,10 +39,8 @@ def cut_rates(
     if stored and not schedules.follows_scores(stored):
         return [{} for _ in uncut]  # The run had another kind of scheduler, which made no cuts.
     replayable = [other for other in replayable if key in replay.unit.driven([other])]
-    before, last = (
-        _before_cuts(replay, record, key, replayable, stored),
-        schedules.last_values(stored),
-    )
+    before = _before_cuts(replay, record, key, replayable, stored)
+    last = schedules.last_values(stored)
     result: list[Table] = []
     for index, options in enumerate(uncut):
         current = replay.options[index].get(key, last[index] if index < len(last) else None)

@@ -51,8 +51,8 @@ class Record:
             that is absent is not known.
         defaults: An optimizer's ``defaults``.
         schedulers: The names of an optimizer's schedulers in the state.
-        assumed: The places, as table and key, of values that the run's objects were built with,
-            but that gave way to those of a file that did not say what its own were built with.
+        assumed: The settings, as (table, key), that were overruled by a file with no record. What
+            the run really goes by is then only known from its stored state.
     """
 
     kind: str = ""
@@ -116,12 +116,12 @@ def of_scheduler(scheduler: Any, *, late: bool) -> Record:
     parts, table = list(schedules.parts(scheduler)), settings_in(scheduler.state_dict())
     if late:
         # Any attribute of a user's own scheduler, or of a callable object, may be one that counts.
-        known = schedules.is_well_known(scheduler)
+        known = schedules.is_from_a_known_library(scheduler)
         table = {k: v for k, v in table.items() if known and not k.endswith("lr_lambdas")}
     elif schedules.optimizer_of(scheduler) is None:  # It may schedule anything, and hold anything.
         arguments = arguments_of(scheduler)
         table = {key: value for key, value in table.items() if key.lstrip("_") in arguments}
-    functions = {id(f): f for part in parts for f in schedules.functions_of(part)}
+    functions = {id(function): function for function in schedules.functions_of(scheduler)}
     for number, function in enumerate(functions.values(), start=1):
         label = f"{FUNCTION} {number}'s" if len(functions) > 1 else f"{FUNCTION}'s"
         table |= {f"{label} {k}": v for k, v in _function_table(function, late=late).items()}

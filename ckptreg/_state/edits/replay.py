@@ -1,4 +1,4 @@
-"""Work out where a schedule would be by now, by stepping the schedulers and putting them back."""
+"""Replay a schedule: step live schedulers up to the resumed step, then put them back."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Replay:
     Attributes:
         unit: The live optimizer and schedulers.
         stored: The stored states of those schedulers that are resumed.
-        origins: The stored group that each live one goes back to.
+        origins: The index of the stored group that each live one continues.
         options: That group's stored options.
         position: Where the run is, if its trainer says so.
         next_step: The step that the run goes on with.
@@ -70,7 +70,7 @@ class Replay:
 
     @cached_property
     def skipped(self) -> list[str]:
-        """The others, as far as they are not resumed."""
+        """The schedulers that are not resumed, and that scores do not steer."""
         return [name for name in self.unit.schedulers if name not in [*self.stored, *self.plateaus]]
 
     def old_base(self, record: Record, index: int, key: str) -> Any:
@@ -97,29 +97,36 @@ class Replay:
         With ``stored_start``, the stored run's first values for each group, it is that run's
         schedule that is stepped through, and not the live one.
         """
-        unit = self.unit
+        unit, as_stored = self.unit, stored_start is not None
         with _undone_afterwards(unit, names):
             live_counts = {n: schedules.count_in(unit.schedulers[n].state_dict()) for n in names}
-            told = {name: self._last_told(name) for name in names if self._is_told(name)}
+            # timm's schedulers go straight to a step. All others are stepped one by one.
+            direct = [
+                n
+                for n in names
+                if n in self.stored and schedules.takes_the_step(unit.schedulers[n])
+            ]
+            steps = {name: self._last_step_given(name) for name in direct}
             counts = {}
-            for name in (name for name in names if name not in told):
-                self._rewind(name, as_stored=stored_start is not None)
-                if (count := self._count(name, live_counts[name], stored_start)) is not None:
+            for name in (name for name in names if name not in direct):
+                self._rewind(name, as_stored=as_stored)
+                if (count := self._count(name, live_counts[name], as_stored=as_stored)) is not None:
                     counts[name] = count
             for group, start in zip(unit.groups, self.start(names), strict=True):
                 group.update(detached(start))
             for group, start in zip(unit.groups, stored_start or (), strict=False):
                 group.update(start)
             order = sorted(counts, key=self._was_stepped_last)
-            own = self.position if stored_start is None else None
             pairs = [(unit.schedulers[name], counts[name]) for name in order]
-            schedules.step_through(pairs, own.epoch_length if own else 0)
+            schedules.step_through(
+                pairs, self.position.epoch_length if self.position and not as_stored else 0
+            )
             for name in counts:
                 self._finish_epoch(name)
-            for name, step in told.items():
-                self._rewind(name, as_stored=stored_start is not None)
-                schedules.tell_the_step(unit.schedulers[name], step)
-            states = {n: detached(unit.schedulers[n].state_dict()) for n in [*counts, *told]}
+            for name, step in steps.items():
+                self._rewind(name, as_stored=as_stored)
+                schedules.go_to_step(unit.schedulers[name], step)
+            states = {n: detached(unit.schedulers[n].state_dict()) for n in [*counts, *steps]}
             return Outcome(states, [options_of(group) for group in unit.groups])
 
     def start(self, names: Sequence[str]) -> list[Table]:
@@ -127,30 +134,26 @@ class Replay:
         first = self.unit.note(names[0]).options if names else []
         return [*first, *self.unit.note().options[len(first) :]][: len(self.unit.groups)]
 
-    def _is_told(self, name: str) -> bool:
-        return name in self.stored and schedules.is_told_the_step(self.unit.schedulers[name])
-
     def _rewind(self, name: str, *, as_stored: bool) -> None:
+        """Put a scheduler at its start, with its own settings or with the stored ones."""
         scheduler = self.unit.schedulers[name]
         state = overlaid(scheduler.state_dict(), self.unit.note(name).state)
         if as_stored:
             state = overlaid(state, _without_progress(self.stored[name]))
         scheduler.load_state_dict(detached(state))
 
-    def _count(self, name: str, live: int | None, stored_start: object) -> int | None:
+    def _count(self, name: str, live: int | None, *, as_stored: bool) -> int | None:
         """How many steps a scheduler that has just been rewound is behind."""
         scheduler, stored = self.unit.schedulers[name], self.stored.get(name)
         if not schedules.can_be_stepped(scheduler):
             return None
-        start, by_epoch = (
-            schedules.count_in(scheduler.state_dict()),
-            getattr(scheduler, "by_epoch", None),
-        )
+        start = schedules.count_in(scheduler.state_dict()) or 0
+        by_epoch = getattr(scheduler, "by_epoch", None)
         count: int | None
-        if self.position and by_epoch is not None and stored_start is None:
-            count = (self.position.epochs if by_epoch else self.position.iterations) - (start or 0)
+        if self.position and by_epoch is not None and not as_stored:
+            count = (self.position.epochs if by_epoch else self.position.iterations) - start
         elif stored is None:  # It is skipped, so it stays where it is.
-            count = (live or 0) - (start or 0)
+            count = (live or 0) - start
         elif by_epoch is not None and stored.get("by_epoch", by_epoch) != by_epoch:
             alike = (s for s in self.stored.values() if s.get("by_epoch") == by_epoch)
             if (count := schedules.count_in(next(alike, None))) is None:
@@ -178,7 +181,7 @@ class Replay:
         if hasattr(scheduler, "T_cur") and (fraction := stored.get("T_cur", 0) % 1):
             scheduler.step(scheduler.last_epoch + fraction)
 
-    def _last_told(self, name: str) -> int:
+    def _last_step_given(self, name: str) -> int:
         """The step at which the stored schedule gives the stored rate, or else the likeliest."""
         scheduler = self.unit.schedulers[name]
         key = schedules.main_option(scheduler)
@@ -188,7 +191,7 @@ class Replay:
             return likeliest
         self._rewind(name, as_stored=True)
         for step in schedules.likely_steps(scheduler, self.next_step, self.updates):
-            schedules.tell_the_step(scheduler, step)
+            schedules.go_to_step(scheduler, step)
             if same(wanted, [table_of({key: group[key]})[key] for group in self.unit.groups]):
                 return step
         return likeliest

@@ -1,4 +1,4 @@
-"""Running a module's own loading code, and seeing what it really takes."""
+"""Run a module's own loading code, and observe which of the file's values it really takes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ckptreg._state.shards import local
 from ckptreg._state.wrappers import Unwrapped, key_of
 
 
-class Watch:
+class ObservedLoad:
     """One load, seen at each layer just before torch copies values into its tensors.
 
     By then the module's code has renamed, converted and resized whatever it wants to. What
@@ -55,8 +55,8 @@ class Watch:
         with ExitStack() as hooks:
             for names in paths.values():
                 part = module.parts[names[0]]
-                look = partial(self._look, part, names)
-                hooks.enter_context(_torch_private.before_copying(part, look))
+                hook = partial(self._before_copy, part, names)
+                hooks.enter_context(_torch_private.before_copying(part, hook))
             result = load()
         if isinstance(result, tuple | list) and len(result) == 2:
             self.missing, self.unexpected = ({*map(module.bare_key, keys)} for keys in result)
@@ -73,7 +73,9 @@ class Watch:
             if key not in seen and (problem := cast_problem(value, now, before=before)):
                 self.bad_casts[key] = problem
 
-    def _look(self, part: nn.Module, paths: list[str], state: dict[str, Any], prefix: str) -> None:
+    def _before_copy(
+        self, part: nn.Module, paths: list[str], state: dict[str, Any], prefix: str
+    ) -> None:
         for name, tensor in _torch_private.own_tensors(part).items():
             if prefix + name not in state or _is_itself(value := state[prefix + name], tensor):
                 continue
