@@ -152,6 +152,8 @@ class OptimizerLoad:
         # First, so that it is undone last: an optimizer's load replaces its groups.
         transaction.on_undo(undo_for_groups(unit))
         if self._state is not None:
+            if adjustment.outside_groups:
+                self._state.update(adjustment.outside_groups)
             if sharded := zero.inside(unit.optimizer):  # `_before` lacks this rank's moments.
                 mine = sharded.optim.state_dict()
                 transaction.on_undo(partial(sharded.optim.load_state_dict, mine))

@@ -204,6 +204,49 @@ def test_a_trainer_that_sets_the_rate_is_no_scheduler(holds_the_model, tmp_path)
     assert resume(tmp_path, again(20))["trainer"].length == 10
 
 
+class Paced:
+    """An optimizer's wrapper that is also its schedule, and has both in one state dict."""
+
+    def __init__(self, optimizer, length):
+        self.optimizer, self.length, self.done = optimizer, length, 0
+
+    @property
+    def param_groups(self):
+        return self.optimizer.param_groups
+
+    def zero_grad(self):
+        self.optimizer.zero_grad()
+
+    def step(self):
+        self.done += 1
+        set_rate(self.optimizer, self.done / self.length)
+        self.optimizer.step()
+
+    def state_dict(self):
+        return {"length": self.length, "done": self.done, "inner": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.length, self.done = state["length"], state["done"]
+        self.optimizer.load_state_dict(state["inner"])
+
+
+def test_a_setting_of_an_optimizers_wrapper_is_not_undone(tmp_path):
+    def again(length):
+        state = build()
+        return {**state, "optimizer": Paced(state["optimizer"], length)}
+
+    def rate_of_next_step(state):
+        train(state)
+        return option(state)[0]
+
+    run(tmp_path, again(100))
+    assert rate_of_next_step(resume(tmp_path, again(100))) == 0.07
+    refused(tmp_path, again(200), "'optimizer': its length was 100 and is now 200")
+    assert rate_of_next_step(resume(tmp_path, again(200), settings="stored")) == 0.07
+    assert rate_of_next_step(resume(tmp_path, again(200), settings="new", save=6)) == 0.035
+    assert rate_of_next_step(resume(tmp_path, again(200))) == 0.035
+
+
 def test_a_rate_that_is_a_tensor_stays_on_its_device(tmp_path):
     def again(device):
         state = build()

@@ -8,7 +8,14 @@ from ckptreg._state import optimizers, schedules
 from ckptreg._state.edits import plateaus
 from ckptreg._state.edits.comparison import Comparison
 from ckptreg._state.edits.differences import CLASS, SCHEDULERS, UNSET, Edit, repeats_initial_values
-from ckptreg._state.edits.records import Table, arguments_of, concerns, same, table_of
+from ckptreg._state.edits.records import (
+    OUTSIDE_GROUPS,
+    Table,
+    arguments_of,
+    concerns,
+    same,
+    table_of,
+)
 from ckptreg._state.edits.replay import Outcome, Replay, overlaid
 from ckptreg._state.transaction import detached
 
@@ -24,6 +31,7 @@ class Adjustment:
 
     Attributes:
         states: The state that each scheduler is to load.
+        outside_groups: The entries to replace in the optimizer's state dict before it is loaded.
         options: What is then to be set in each group. ``UNSET`` removes an option.
     """
 
@@ -31,11 +39,15 @@ class Adjustment:
         self._replay, self._unit, self._comparison = replay, replay.unit, comparison
         self._in_groups = [edit for edit in comparison.applied if edit.name == comparison.name]
         self.states = dict(replay.stored)
+        self.outside_groups: Table = {}
         self.options: list[Table] = [{} for _ in self._unit.groups]
         if not comparison.resumed:
             self._give_stored_rates()
         for edit in sorted(self._in_groups, key=lambda edit: edit.key.startswith("initial_")):
-            self._apply(edit)
+            if not edit.key.startswith(OUTSIDE_GROUPS):
+                self._apply(edit)
+            elif edit.new is not UNSET:
+                self.outside_groups[edit.key.removeprefix(OUTSIDE_GROUPS)] = edit.new
         self._replay_what_changed(everything=moved and not comparison.overruled)
 
     def _replay_what_changed(self, *, everything: bool) -> None:

@@ -122,7 +122,7 @@ class Unit:
 
     def _record(self, subject: Any, *, late: bool) -> Record:
         if subject is self._groups_owner:
-            return records.of_optimizer(subject, self.groups, late=late)
+            return records.of_optimizer(self.optimizer, self.groups, late=late)
         return records.of_scheduler(subject, late=late)
 
     def _weight_norms(self) -> list[float]:

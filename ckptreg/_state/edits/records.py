@@ -17,13 +17,15 @@ from typing import Any
 import torch
 
 from ckptreg._formats.limits import MalformedError
-from ckptreg._state import optimizers, schedules
+from ckptreg._state import optimizers, schedules, zero
 from ckptreg._state.transaction import detached
 
 Table = dict[str, Any]
 
 # How the keys begin under which the numbers in a scheduler's function are recorded.
 FUNCTION = "function"
+# The same for the settings that an optimizer keeps outside its groups, as a Noam wrapper does.
+OUTSIDE_GROUPS = "its "
 
 # Entries of a scheduler's state that say how far it has got, or that only affect what it prints.
 _PROGRESS = frozenset(
@@ -98,13 +100,27 @@ def concerns(key: str, options: Collection[str]) -> bool:
     return any(key == o or key.endswith(f"_{o}") or key == f"{o}_scale" for o in options)
 
 
-def of_optimizer(optimizer: Any, groups: list[Table], *, late: bool) -> Record:
+def of_optimizer(outermost: Any, groups: list[Table], *, late: bool) -> Record:
     """``late`` says that training has begun, so that only what it leaves alone can be recorded."""
+    optimizer = optimizers.innermost(outermost)
     defaults = dict(getattr(optimizer, "defaults", None) or {})
     if late:  # A rate that is a tensor is shared with the groups, and changed in place.
         defaults = {k: v for k, v in defaults.items() if not isinstance(v, torch.Tensor)}
-    tables = [group_table(group, late=late) for group in groups]
+    shared = {} if late else _outside_groups(outermost)
+    tables = [group_table(group, late=late) | shared for group in groups]
     return Record(type(optimizer).__name__, tables, group_table(defaults, late=False))
+
+
+def _outside_groups(optimizer: Any) -> Table:
+    """The constructor's arguments that are entries of the state dict, so that a load sets them."""
+    if optimizer is None or zero.inside(optimizer):  # ZeRO's state dict takes all the ranks.
+        return {}
+    state, arguments = optimizer.state_dict(), arguments_of(optimizer)
+    return {
+        OUTSIDE_GROUPS + key: value
+        for key, value in (state.items() if isinstance(state, dict) else ())
+        if type(value) in (bool, int, float, str) and str(key).lstrip("_") in arguments
+    }
 
 
 def group_table(group: Mapping[str, Any], *, late: bool) -> Table:
