@@ -67,7 +67,8 @@ class OptimizerLoad:
         # Even a skipped optimizer's entry is of use, since it has the rates that schedulers set.
         stored = file.entry(unit.name)[1] if unit.name else None
         resumed = unit.name is not None and unit.name not in plan.skipped
-        self._alignment, self._before, self._state = self._fitted(stored) if resumed else [None] * 3
+        fitted = self._fitted(stored) if resumed else (None, None, None)
+        self._alignment, self._before, self._state = fitted
         self.fresh = self._alignment.fresh if self._alignment else []
 
         origins, options = self._stored_options(stored, records)
@@ -84,7 +85,7 @@ class OptimizerLoad:
         self._comparison = Comparison(self._replay, records, settings, resumed=resumed)
         self.edits = self._comparison.sentences(self._comparison.edits)
 
-    def _fitted(self, stored: Any) -> tuple[Any, Any, Any]:
+    def _fitted(self, stored: Any) -> tuple[Alignment | None, Any, Any]:
         """The ``Alignment`` if the state has torch's form, the live state, and the one to load."""
         optimizer, file, name = self._unit.optimizer, self._file, self._name
         live = zero.groups_only(optimizer) if zero.inside(optimizer) else optimizer.state_dict()
@@ -199,7 +200,8 @@ class OptimizerLoad:
         inner = optimizers.innermost(self._unit.optimizer)
         if not self._file.header and type(inner).__module__.startswith("torch."):
             return None  # Another program's optimizer may have kept what torch's cannot work with.
-        if not (source := self._alignment.source(parameter)):
+        source = self._alignment.source(parameter) if self._alignment else None
+        if not source:
             return parameter.dtype  # One that is in no module is, as a rule, built as it was.
         weights = self._file.entries.get(source[0])
         stored = weights.get(source[1]) if isinstance(weights, Mapping) else None
