@@ -31,6 +31,10 @@ def unwrapped(keys: Iterable[str], target: Collection[str] = ()) -> dict[str, st
 def _unwrap(
     at: _Parts, below: dict[str, _Parts], real: list[_Parts], target: Collection[str]
 ) -> Iterator[tuple[str, str]]:
+    """Each key with its bare name, for the keys ``below`` the module at the path ``at``.
+
+    ``real`` has the target's keys in which ``module`` is a submodule's real name.
+    """
     runs = [_run(parts) for parts in below.values()]
     if cut := min(runs):
         wanted = max((_run(p[len(at) :]) for p in real if p[: len(at)] == at), default=0)

@@ -57,12 +57,26 @@ class Weights(Mapping[str, Any]):
         return key in self._values
 
     def shape(self, key: str) -> tuple[int, ...] | None:
-        """A tensor's shape, without reading it from the file."""
+        """A tensor's shape, without reading it from the file.
+
+        Args:
+            key: One of the keys.
+
+        Returns:
+            The shape, or None if the entry is not a tensor.
+        """
         shape = getattr(self._values[key], "shape", None)
         return None if shape is None else tuple(shape)
 
     def rename(self, names: Mapping[str, str]) -> None:
-        """Rename keys, all at once, so that two may swap."""
+        """Rename keys, all at once, so that two may swap.
+
+        Args:
+            names: The new name of each key that is to change.
+
+        Raises:
+            PluginError: A key is absent, or two would get the same name.
+        """
         names = {old: new for old, new in names.items() if self._existing(old) != new}
         taken = Counter(names.get(key, key) for key in self._values)
         for new in names.values():
@@ -78,20 +92,42 @@ class Weights(Mapping[str, Any]):
             self._kept.pop(new, None)
 
     def copy(self, src: str, dst: str) -> None:
-        """Fill ``dst`` from the same tensor as ``src``."""
+        """Fill a second key from the same tensor.
+
+        Args:
+            src: The key that has the tensor.
+            dst: The key to add.
+
+        Raises:
+            PluginError: ``src`` is absent, or ``dst`` exists.
+        """
         if dst in self:
             raise PluginError(f"cannot copy {src!r} to {dst!r}, which exists. Drop it first.")
         self._set(self._edited(self._existing(src), dst, "copied"), self._values[src])
 
     def put(self, key: str, tensor: Any, reason: str) -> None:
-        """Replace a tensor, or add one."""
+        """Replace a tensor, or add one.
+
+        Args:
+            key: Its key.
+            tensor: The new value.
+            reason: What was done to it, for the report.
+        """
         if key in self:
             self._set(self._edited(key, key, "transformed", reason), tensor)
         else:
             self._set(KeyReport(key, None, "created", self._editor, reason, self.name), tensor)
 
     def drop(self, key: str, reason: str) -> None:
-        """Leave a source tensor out. If the model has that key, its own value stays."""
+        """Leave a source tensor out. If the model has that key, its own value stays.
+
+        Args:
+            key: The tensor's key.
+            reason: Why it is left out, for the report.
+
+        Raises:
+            PluginError: The key is absent.
+        """
         self._dropped.append(self._edited(self._existing(key), key, "dropped", reason))
         del self._values[key], self._origins[key]
         self._kept[key] = replace(self._dropped[-1], action="kept")
@@ -101,6 +137,9 @@ class Weights(Mapping[str, Any]):
 
         The last word is the model's: a tensor that its own loading code makes fit is loaded after
         all, and one that turns out not to fit is left out as well.
+
+        Args:
+            target: The model's state dict, as ``remap_keys`` is given it.
         """
         self._drops_mismatched = self._editor or "drop_mismatched"
         for key in self:
@@ -110,7 +149,12 @@ class Weights(Mapping[str, Any]):
                 self.drop(key, f"{theirs} does not fit {tuple(ours)}")
 
     def keep_target(self, key: str, reason: str) -> None:
-        """Keep the model's own value, whether or not the source has one."""
+        """Keep the model's own value, whether or not the source has one.
+
+        Args:
+            key: The key in the model.
+            reason: Why its value is kept, for the report.
+        """
         if key in self:
             self.drop(key, reason)
         else:

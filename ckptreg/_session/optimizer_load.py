@@ -67,8 +67,11 @@ class OptimizerLoad:
         # Even a skipped optimizer's entry is of use, since it has the rates that schedulers set.
         stored = file.entry(unit.name)[1] if unit.name else None
         resumed = unit.name is not None and unit.name not in plan.skipped
-        fitted = self._fitted(stored) if resumed else (None, None, None)
-        self._alignment, self._before, self._state = fitted
+        self._alignment: Alignment | None = None
+        self._before: Any = None
+        self._state: Any = None
+        if resumed:
+            self._alignment, self._before, self._state = self._fitted(stored)
         self.fresh = self._alignment.fresh if self._alignment else []
 
         origins, options = self._stored_options(stored, records)
