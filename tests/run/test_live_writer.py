@@ -6,12 +6,13 @@ import shutil
 import signal
 from contextlib import contextmanager
 
+import fsspec
 import pytest
 
 import ckptreg
 import ckptreg.tools
 from ckptreg._storage.local import LocalStore
-from ckptreg._storage.remote import RemoteStore
+from support import faults
 from support.faults import BEST, LAST, Run, fork, outcome, surroundings
 from support.reference import DATA
 from support.runs import filled_with, small
@@ -21,23 +22,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*from 2 ranks")
 
 
 @contextmanager
-def overtaken(moments, write, kind=LocalStore):
+def overtaken(moments, write, watch=faults.before_each_look):
     """Call ``write`` before the reader's opens and listings with these numbers. Yield a count."""
     numbers, writing = itertools.count(), []
 
-    def watched(real):
-        def look(store, name=""):
-            if ".pth" in name and not writing and next(numbers) in moments:
-                writing.append(True)
-                write()
-                writing.clear()
-            return real(store, name)
+    def look(path):
+        if ".pth" in path and not writing and next(numbers) in moments:
+            writing.append(True)
+            write()
+            writing.clear()
 
-        return look
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kind, "open", watched(kind.open))
-        patch.setattr(kind, "list", watched(kind.list))
+    with watch(look):
         yield numbers
 
 
@@ -67,18 +62,19 @@ def test_a_reader_beside_a_live_writer_never_goes_backwards(policy, tmp_path):
 
 
 def test_a_reader_whose_listing_is_overtaken_finds_the_new_file(tmp_path, monkeypatch):
-    real = LocalStore.list
+    real = os.scandir
 
-    def outdated(store, folder=""):
-        monkeypatch.setattr(LocalStore, "list", real)
-        items = real(store, folder)
+    @contextmanager
+    def outdated(path):
+        monkeypatch.setattr(os, "scandir", real)
+        with real(path) as entries:
+            yield entries
         writer.save(2)
-        return items
 
     with Run(tmp_path, "softgroup") as writer:
         writer.save(0)
         reader = Run(tmp_path, "softgroup")
-        monkeypatch.setattr(LocalStore, "list", outdated)
+        monkeypatch.setattr(os, "scandir", outdated)
         assert reader.resume() == (2, 2)
 
 
@@ -174,11 +170,8 @@ def test_but_a_lost_manifest_is_damage_to_every_reader(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["resume", "find_latest"])
-def test_a_store_whose_folders_change_behind_an_unchanged_listing(how, monkeypatch):
-    fs, real = pytest.importorskip("fsspec").filesystem("memory"), RemoteStore.list
-    # The newer name comes first, as step_10 does before step_9.
-    monkeypatch.setattr(RemoteStore, "list", lambda *args: dict(sorted(real(*args).items())[::-1]))
-    found = set()
+def test_a_store_whose_folders_change_behind_an_unchanged_listing(how):
+    fs, found = fsspec.filesystem("memory"), set()
     for moment in itertools.count():
         run = f"memory://overtaken_{how}_{moment}"
         for path in SHARDED.glob("step_[23].pth/*"):
@@ -189,7 +182,7 @@ def test_a_store_whose_folders_change_behind_an_unchanged_listing(how, monkeypat
             fs.mv(f"{run}-manifest", f"{run}/step_3.pth/manifest.pth")
             fs.rm(f"{run}/step_2.pth/manifest.pth")
 
-        with overtaken([moment], write, RemoteStore) as numbers:
+        with overtaken([moment], write, faults.before_each_look_in_memory) as numbers:
             found.add(read(how, run))
         if next(numbers) <= moment:
             break

@@ -13,6 +13,7 @@ import ckptreg
 from ckptreg import tools
 from ckptreg._storage.sources import store_at
 from support import faults
+from support.clocks import skipped_sleeps
 from support.faults import Run, fork, outcome
 
 fcntl = pytest.importorskip("fcntl")
@@ -20,8 +21,9 @@ resource = pytest.importorskip("resource")
 
 
 @pytest.fixture(autouse=True)
-def _impatient(monkeypatch):
-    monkeypatch.setattr("ckptreg._storage.lock._PATIENCE", 0.05)
+def _impatient():
+    with skipped_sleeps():
+        yield
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -102,10 +104,7 @@ def test_two_writers_do_not_both_go_on_once_the_lock_file_is_removed(tmp_path):
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
 def test_a_file_system_with_no_locks_takes_a_lease(code, tmp_path, monkeypatch):
-    def refuse(*args):
-        raise OSError(code, os.strerror(code))
-
-    monkeypatch.setattr("portalocker.portalocker.LOCKER", refuse)
+    faults.refuse_locks(monkeypatch, code)
     with Run(tmp_path) as run:
         run.save(0)
         with pytest.raises(ckptreg.DirectoryBusyError):
@@ -207,7 +206,6 @@ def test_a_name_that_stays_in_use_costs_neither_the_save_nor_the_best(
         real(path, new)
 
     monkeypatch.setattr(os, "replace", replace)
-    monkeypatch.setattr("ckptreg._storage.local._READER_WAIT", 0)
     with faults.surroundings(policy), Run(tmp_path, policy) as run:
         run.save(0, 0.1)
         in_use.update(tmp_path.glob("*.pth"))

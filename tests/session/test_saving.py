@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import ckptreg
+from support.clocks import skipped_sleeps
 from support.reference import Attributes
 from support.runs import assert_same, fill, filled_with, names, snapshot, steps, train, training
 
@@ -359,11 +360,10 @@ def test_a_closed_checkpointer_refuses_to_save(tmp_path):
         run(tmp_path, [0]).save(1)
 
 
-def test_a_save_can_wait_for_another_writer(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptreg._storage.lock._PATIENCE", 0)
+def test_a_save_can_wait_for_another_writer(tmp_path):
     other = filelock.FileLock(tmp_path / ".ckptreg.lock", thread_local=False)
     other.acquire()
-    with pytest.raises(ckptreg.DirectoryBusyError):
+    with skipped_sleeps(), pytest.raises(ckptreg.DirectoryBusyError):
         run(tmp_path, [0])
     threading.Timer(0.2, other.release).start()
     assert steps(run(tmp_path, [0], lock_timeout=60)) == [0]

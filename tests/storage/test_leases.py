@@ -1,6 +1,5 @@
 """Second writers, dead writers and suspended writers, where there is no lock."""
 
-import errno
 import os
 import signal
 import socket
@@ -30,14 +29,10 @@ class Mounted(LocalFileSystem):
 
 @pytest.fixture(params=["disk without locks", "url"])
 def directory(request, tmp_path, monkeypatch):
-    def refuse(*args):
-        raise OSError(errno.ENOLCK, "No locks available")
-
     if request.param == "url":
         fsspec.register_implementation("mounted", Mounted, clobber=True)
         return f"mounted://{tmp_path}"
-    monkeypatch.setattr("ckptreg._storage.lock._PATIENCE", 0)
-    monkeypatch.setattr("portalocker.portalocker.LOCKER", refuse)
+    faults.refuse_locks(monkeypatch)
     return tmp_path
 
 

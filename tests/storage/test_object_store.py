@@ -10,7 +10,7 @@ import torch
 import ckptreg
 from ckptreg._storage.remote import RemoteStore
 from support.runs import assert_same, fill, filled_with, snapshot, steps, train, training
-from support.s3 import KEY, SECRET, S3Server
+from support.s3 import KEY, SECRET, S3Server, answer_for_s3
 
 BEST = {"type": "keep_best", "metric": "miou", "mode": "max"}
 
@@ -52,19 +52,22 @@ def test_a_run_keeps_its_policy_in_a_store(plugin, background, expected, s3):
 @pytest.mark.parametrize("plugins", [[], ["ovsegmentor"]], ids=["copy", "only file"])
 def test_a_reader_follows_a_file_that_is_overwritten_after_it_is_opened(plugins, s3, monkeypatch):
     name, state, fresh = f"overwritten{len(plugins)}", training(), training()
-    real, later = RemoteStore.open, [3, 2, 1]
+    real, later = type(s3.fs).open, [3, 2, 1]
+    latest, writing = "checkpoint.pth" if plugins else "latest.pth", []
 
-    def overwritten(store, file):
-        blob = real(store, file)
-        if store is not writer._job.directory.store and file == writer.layout.latest and later:
+    def overwritten(fs, path, mode="rb", **options):
+        file = real(fs, path, mode, **options)
+        if path.endswith(latest) and later and not writing:
+            writing.append(True)
             fill(state, later[-1])
             writer.save(later.pop())
-        return blob
+            writing.clear()
+        return file
 
     with opened(s3, name, state, plugins=plugins) as writer:
         writer.save(0)
         reader = opened(s3, name, fresh, plugins=plugins)
-        monkeypatch.setattr(RemoteStore, "open", overwritten)
+        monkeypatch.setattr(type(s3.fs), "open", overwritten)
         assert (reader.resume().step, filled_with(fresh)) == (3, 3)
 
 
@@ -103,12 +106,12 @@ def test_a_stray_job_is_refused_and_the_live_run_goes_on(s3):
 def test_a_copy_of_600_gib_fits_in_the_10_000_parts_that_s3_takes(s3, monkeypatch):
     ranges = []
 
-    async def answer(fs, method, *args, **request):
+    def answer(method, request):
         ranges.extend([request["CopySourceRange"]] if method == "upload_part_copy" else [])
         return {"ContentLength": 600 * 2**30, "UploadId": "1", "CopyPartResult": {"ETag": "1"}}
 
     store = RemoteStore("s3://runs/huge", s3.options)
-    monkeypatch.setattr(type(s3.fs), "_call_s3", answer)  # No emulator holds that much.
+    answer_for_s3(monkeypatch, answer)  # No emulator holds that much.
     store.copy("step_1.pth", "latest.pth", folder=False)
     assert len(ranges) <= 10_000
     assert ranges[-1].endswith(f"-{600 * 2**30 - 1}")
@@ -162,12 +165,12 @@ def test_a_server_that_stops_during_a_save_is_an_error_that_tells_no_secret(
 
 
 def test_a_secret_that_a_driver_repeats_is_cut_out(s3, monkeypatch):
-    def refuse(*args, **kwargs):
+    async def refuse(*args, **kwargs):
         raise PermissionError(f"no such key: {KEY}")
 
-    monkeypatch.setattr(type(s3.fs), "_lsdir", refuse)
+    monkeypatch.setattr(type(s3.fs), "get_s3", refuse)
     with pytest.raises(ckptreg.StorageError, match=r"no such key: \*\*\*") as caught:
-        opened(s3, "refused", training())
+        opened(s3, "refused", training()).resume()
     assert KEY not in "".join(traceback.format_exception(caught.value))
 
 

@@ -11,6 +11,7 @@ import torch
 import ckptreg
 from ckptreg._storage.sources import store_at
 from support import emulators
+from support.clocks import skipped_sleeps
 from support.faults import BEST, LAST
 
 KINDS = ["disk", "memory"]
@@ -156,12 +157,11 @@ def test_a_reader_beside_a_writer_gets_whole_checkpoints(place):
     assert reader.resume().step == 4
 
 
-def test_a_second_writer_is_refused_and_the_live_run_goes_on(place, monkeypatch):
-    monkeypatch.setattr("ckptreg._storage.lock._PATIENCE", 0)
+def test_a_second_writer_is_refused_and_the_live_run_goes_on(place):
     (first, model), second = place.run(), place.store()
     with first:
         save(first, model, 0)
-        with pytest.raises(ckptreg.DirectoryBusyError, match="Another run"):
+        with skipped_sleeps(), pytest.raises(ckptreg.DirectoryBusyError, match="Another run"):
             second.claim(None)
         save(first, model, 1)
     second.claim(None)

@@ -8,9 +8,11 @@ import traceback
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 import ckptreg
 
@@ -143,6 +145,56 @@ def fault_at(number, fault):
 
     with before_each_operation(count):
         yield reached
+
+
+@contextmanager
+def before_each_look(call):
+    """Call with the path, before a file on a disk is opened for reading or a folder is listed."""
+    real_open, real_scandir = Path.open, os.scandir
+
+    def open_(path, mode="r", *args, **kwargs):
+        if mode == "rb":
+            call(str(path))
+        return real_open(path, mode, *args, **kwargs)
+
+    def scandir(path):
+        call(str(path))
+        return real_scandir(path)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "open", open_)
+        patch.setattr(os, "scandir", scandir)
+        yield
+
+
+@contextmanager
+def before_each_look_in_memory(call):
+    """The same for `memory://`, which lists in reverse here, as step_10 comes before step_9."""
+    real_open, real_ls = MemoryFileSystem.open, MemoryFileSystem.ls
+
+    def open_(fs, path, mode="rb", *args, **kwargs):
+        if mode == "rb":
+            call(path)
+        return real_open(fs, path, mode, *args, **kwargs)
+
+    def ls(fs, path, detail=True, **kwargs):
+        call(path)
+        entries = sorted(real_ls(fs, path, True, **kwargs), key=lambda entry: entry["name"])
+        return [entry if detail else entry["name"] for entry in reversed(entries)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MemoryFileSystem, "open", open_)
+        patch.setattr(MemoryFileSystem, "ls", ls)
+        yield
+
+
+def refuse_locks(monkeypatch, code=errno.ENOLCK):
+    """Be a file system that has no locks."""
+
+    def refuse(*args):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("portalocker.portalocker.LOCKER", refuse)
 
 
 def no_space():

@@ -34,3 +34,20 @@ class S3Server:
 
     def __exit__(self, *exception):
         self._server.__exit__(*exception)
+
+
+def answer_for_s3(monkeypatch, answer):
+    """Let `answer(method, request)` stand in for the server, for what is too large to emulate."""
+
+    class Client:
+        def __getattr__(self, method):
+            async def call(**request):
+                return answer(method, request)
+
+            call.__name__ = method
+            return call
+
+    async def get_s3(fs, bucket=None):
+        return Client()
+
+    monkeypatch.setattr("s3fs.S3FileSystem.get_s3", get_s3)

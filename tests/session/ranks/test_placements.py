@@ -140,7 +140,8 @@ def load_on_a_mesh_of_gpus(rank):
 
     mesh = mesh_of(2)
     model = holding(DTensor.from_local(torch.zeros(2, 5), mesh, [Shard(0)]))
-    mesh._device_type = "cuda"  # As under CPU offload: the shards are not on the mesh's device.
+    # As under CPU offload: the shards are not on the mesh's device.
+    type(mesh).device_type = "cuda"
     assert mesh.device_type == "cuda"
     ckptreg.load_weights(model, {"weight": WHOLE[:4]})
     assert_same(model.weight.to_local(), WHOLE[:4].chunk(2)[rank])

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ckptreg
-from ckptreg._session import ranks
+from support.clocks import early_timers
 from support.ranks import on_ranks
 from support.reference import Attributes
 from support.runs import names, training
@@ -77,9 +77,9 @@ def test_a_rank_that_works_alone_never_takes_another_ranks_generators(tmp_path):
 
 
 def wait_in_vain(rank, directory):
-    ranks._HINT_AFTER = 0.01
     if rank == 0:
         with (
+            early_timers(),
             pytest.warns(match=r"still waiting .* save\(\).*distributed=False"),
             pytest.raises(ckptreg.CheckpointError, match="waited"),
         ):
