@@ -88,6 +88,9 @@ def _write_alias(files: Files, alias: Alias) -> None:
         store.write(name, [os.fsencode(files.store.locate(source.name))])
         return
     files.rescue(name)
+    old = files.catalog.files.get(name)
+    if old and old.folder != source.folder:
+        files.delete(name, "a file and a folder cannot replace each other")
     if kind == "link" and source.role == "numbered" and files.store.link(name, source.name):
         files.catalog.add_link(name, source.name)
     elif kind == "file" and role == "best" and source.id:

@@ -27,6 +27,7 @@ class Draft:
     Attributes:
         catalog: The run as it will be after the save.
         wanted: False for a save that was only to be made if it is the best, and is not.
+        name_is_free: False if an older checkpoint may have the new one's name.
     """
 
     file: File
@@ -34,6 +35,7 @@ class Draft:
     catalog: Catalog
     checkpoint: Checkpoint
     wanted: bool
+    name_is_free: bool = False
 
 
 def draft_save(
@@ -57,7 +59,8 @@ def draft_save(
     header.home, header.follows = home_of(files.store), follows
     header.abandons = {name: old.fingerprint for name, old in catalog.abandoned.items()}
     _repeat_index(header, catalog, policy.tracks)
-    return Draft(file, header, catalog, catalog.history[-1], bool(won) or not only_if_best)
+    wanted, name_is_free = bool(won) or not only_if_best, file.name not in files.catalog.files
+    return Draft(file, header, catalog, catalog.history[-1], wanted, name_is_free)
 
 
 def draft_marked(files: Files, lineage: Lineage, draft: Draft, reason: str) -> Draft:
@@ -96,7 +99,7 @@ def _hold_what_only_old_files_have(
     if newest is None or found[newest] in lineage:
         return
     if newest <= follows or not any(file in lineage for file in found.values()):
-        bests = catalog.winners(files.policy.tracks).values()
+        bests = catalog.winners([*files.policy.tracks, *catalog.followed]).values()
         for step, what in [(newest, "newest"), *((best, "best") for best in bests)]:
             # Another program's numbered file stays in any case, until it is adopted.
             if files.owns(found[step]) or found[step].role != "numbered":

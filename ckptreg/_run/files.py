@@ -86,8 +86,9 @@ class Files:
         foreign = not self.owns(old) and (kind == "link" or unranked)
         # A best file that omits entries cannot be resumed, so it gets no numbered name.
         partial = old.role == "best" and bool(layout.best_omits)
-        held = {*judged_by.held, *catalog.former_winners(self.policy.tracks).values()}
-        if not old.is_sound or old.step is None or foreign or (partial and old.step in held):
+        former_bests = catalog.former_winners(self.policy.tracks).values()
+        protected = judged_by.is_protected(old.step) or old.step in former_bests
+        if not old.is_sound or old.step is None or foreign or (partial and protected):
             self._copy_aside(old)
             warn(f"{name} is about to be replaced, so a copy of it is in {self._aside_path()}.")
         elif not partial and self._is_needed(old.step, judged_by):

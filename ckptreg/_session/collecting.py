@@ -17,15 +17,15 @@ from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
 from ckptreg._formats.stored import map_leaves
 from ckptreg._formats.tensors import memory_of
 from ckptreg._run.draft import Draft
-from ckptreg._run.header import KEY, PER_RANK_FORMAT, Header
-from ckptreg._session.comparing import Content, Differences, Holdings, Joined, Outline, size_of
+from ckptreg._run.header import KEY, PER_RANK_FORMAT
+from ckptreg._session.comparing import Content, Differences, Joined, Outline, size_of
 from ckptreg._session.job import Job
 from ckptreg._session.merging import Key, Merger, Orders, Report
 from ckptreg._session.payload import Payload
 from ckptreg._session.ranks import Ranks
 from ckptreg._session.sharding import Place, check_parts, torch_metadata, write_part
 from ckptreg._state.shards import LocalShard
-from ckptreg._storage.store import Ready, Store
+from ckptreg._storage.store import TEMPORARY, Ready, Store
 
 
 @contextmanager
@@ -33,12 +33,10 @@ def collected(
     job: Job, ranks: Ranks, draft: Draft, payload: Payload
 ) -> Iterator[Callable[[], Ready]]:
     """Put a checkpoint together on all ranks. Gives a function with which rank 0 encodes it."""
-    header = payload.header(draft)
     if payload.holdings is None:
-        yield lambda: Ready(Encoded({**payload.entries, KEY: header.dump()}))
+        yield lambda: Ready(Encoded({**payload.entries, KEY: payload.header(draft).dump()}))
         return
-    store, name = job.directory.store, draft.file.name
-    collection = _Collection(ranks, store, name, header, payload.entries, payload.holdings)
+    collection = _Collection(ranks, job.directory.store, draft, payload)
     try:
         job.ranks_were_alike &= collection.collect(expect_replicas=payload.expect_replicas)
         yield collection.encode
@@ -53,19 +51,15 @@ def collected(
 class _Collection:
     """One save's state on all ranks. Every rank calls ``collect``, and rank 0 then ``encode``."""
 
-    def __init__(
-        self,
-        ranks: Ranks,
-        store: Store,
-        name: str,
-        header: Header,
-        entries: dict[str, Any],
-        holdings: Holdings,
-    ) -> None:
-        self._ranks, self._store, self._header = ranks, store, header
-        self._entries, self._holdings = entries, holdings
-        self._staging = store.staging(name, header.id)
-        self._hidden = self._staging != name  # In an object store it is not.
+    def __init__(self, ranks: Ranks, store: Store, draft: Draft, payload: Payload) -> None:
+        assert payload.holdings is not None
+        self._ranks, self._store, self._header = ranks, store, payload.header(draft)
+        self._entries, self._holdings = payload.entries, payload.holdings
+        # An object store takes the parts under their final name, unless that would mix them up
+        # with an older checkpoint.
+        name, save_id = draft.file.name, draft.header.id
+        self._staging = store.staging(name, save_id) if draft.name_is_free else TEMPORARY + save_id
+        self._hidden = self._staging != name
         self._received: dict[Key, Any] = {}
         self._places: dict[Key, Place] = {}
         self._is_staged = self._is_folder = False
