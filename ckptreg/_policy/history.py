@@ -90,17 +90,42 @@ class History(Sequence[Checkpoint]):
         return f"History(steps={[c.step for c in self]})"
 
     def at(self, step: int) -> Checkpoint | None:
-        """The checkpoint of this step, if it exists."""
+        """Find a step's checkpoint.
+
+        Args:
+            step: Any step.
+
+        Returns:
+            Its checkpoint, or None if it has none.
+        """
         found = self.before(step + 1)
         return found if found and found.step == step else None
 
     def before(self, step: int) -> Checkpoint | None:
-        """The newest checkpoint below this step."""
+        """Find the checkpoint that comes before a step.
+
+        Args:
+            step: Any step. It need not have a checkpoint.
+
+        Returns:
+            The newest checkpoint below it, or None.
+        """
         position = bisect.bisect_left(self._checkpoints, step, key=_STEP)
         return self._checkpoints[position - 1] if position else None
 
     def ranked(self, metric: str, mode: Mode = "max") -> Sequence[Checkpoint]:
-        """The checkpoints that have this score, best first."""
+        """Rank the checkpoints.
+
+        Args:
+            metric: The name of the score to go by.
+            mode: ``"max"`` if a higher score is better, else ``"min"``.
+
+        Returns:
+            The checkpoints that have a score other than NaN, best first.
+
+        Raises:
+            ConfigError: The mode is neither.
+        """
         if (metric, mode) not in self._rankings:
             sign = _sign(mode)
             scored = [c for c in self if not math.isnan(c.metrics.get(metric, math.nan))]
@@ -109,24 +134,55 @@ class History(Sequence[Checkpoint]):
         return self._rankings[metric, mode]
 
     def best(self, metric: str, mode: Mode = "max") -> Checkpoint | None:
-        """The best checkpoint that still exists."""
+        """Find the best checkpoint that still exists.
+
+        Args:
+            metric: The name of the score to go by.
+            mode: ``"max"`` or ``"min"``.
+
+        Returns:
+            The first of ``ranked``, or None if no checkpoint has a score.
+        """
         return next(iter(self.ranked(metric, mode)), None)
 
     def best_score(
         self, metric: str, mode: Mode = "max", *, up_to: int | None = None
     ) -> float | None:
-        """The best score so far, or as of a step. Deleted and unsaved steps count."""
+        """Find the best score so far. Deleted and unsaved steps count.
+
+        Args:
+            metric: The name of the score.
+            mode: ``"max"`` or ``"min"``.
+            up_to: The last step that counts, if not all do.
+
+        Returns:
+            The score, or None if there has been none.
+        """
         return _best([self._scores, self._inherited], metric, mode, up_to)
 
     def last_scored(self, metric: str) -> Checkpoint | None:
-        """The newest checkpoint for which this score, even NaN, has arrived."""
+        """Find how far evaluation has come.
+
+        Args:
+            metric: The name of the score.
+
+        Returns:
+            The newest checkpoint that has a score, even NaN, or None.
+        """
         if metric not in self._last_scored:
             newest_first = reversed(self._checkpoints)
             self._last_scored[metric] = next((c for c in newest_first if metric in c.metrics), None)
         return self._last_scored[metric]
 
     def has_held(self, metric: str) -> bool:
-        """Whether any step has had this score."""
+        """Say whether a metric has ever been given.
+
+        Args:
+            metric: Its name.
+
+        Returns:
+            True if any step has a score for it, even a deleted or unsaved step.
+        """
         return any(metric in metrics for metrics in self._scores.values())
 
 

@@ -43,13 +43,11 @@ class KeepEvery:
         if self.n is not None:
             return checkpoint.step % self.n == 0
         previous = history.before(checkpoint.step)
-        if not checkpoint.time:  # Somebody else's file, which may be of any period.
+        if not (previous and checkpoint.time):  # Another program's file has no time to go by.
             return True
-        return not previous or self._period(previous, history) != self._period(checkpoint, history)
-
-    def _period(self, checkpoint: Checkpoint, history: History) -> float:
         assert self.seconds is not None
-        return (checkpoint.time - history[0].time) // self.seconds
+        start = history[0].time
+        return (previous.time - start) // self.seconds != (checkpoint.time - start) // self.seconds
 
 
 @dataclass(frozen=True)

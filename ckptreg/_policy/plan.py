@@ -23,5 +23,10 @@ class ResumePlan:
     skipped: dict[str, str] = field(default_factory=dict)
 
     def skip(self, name: str, reason: str) -> None:
-        """Leave this part of the state as it is. The reason goes in the report."""
+        """Leave a part of the state as it is.
+
+        Args:
+            name: One of ``names``, or ``"rng"`` for the random generators.
+            reason: Why, for the report.
+        """
         self.skipped.setdefault(name, reason)

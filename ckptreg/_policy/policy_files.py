@@ -20,7 +20,19 @@ _TABLE = re.compile(r"\s*\[\[\s*plugins\s*\]\]")
 
 
 def read_policy(path: str | os.PathLike[str]) -> list[Any]:
-    """The ``[[plugins]]`` tables of a TOML file, checked, as a list for ``plugins=``."""
+    """Read the ``[[plugins]]`` tables of a TOML file, and check that each plugin can be built.
+
+    Args:
+        path: The file.
+
+    Returns:
+        A list for ``plugins=``.
+
+    Raises:
+        StorageError: The file cannot be read.
+        ConfigError: It is no such TOML, or a plugin's name or options are wrong.
+        PluginError: A plugin cannot be imported or built.
+    """
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
         policy = tomllib.loads(text)

@@ -71,13 +71,13 @@ class _Collection:
         tensors are being compared, so that plain DDP does not wait for the comparison. If they
         differ after all, the file is dropped. Gives False in that case.
         """
-        hopeful = expect_replicas and self._hidden
-        if hopeful and self._compare(defer=True) and self._stage_while_comparing():
-            return True
-        if hopeful:
+        write_early = expect_replicas and self._hidden
+        if write_early:
+            if self._compare(defer=True) and self._stage_while_comparing():
+                return True
             self.discard()
         self._compare(defer=False)
-        return not hopeful
+        return not write_early
 
     def encode(self) -> Ready:
         if self._is_staged:
@@ -108,10 +108,8 @@ class _Collection:
         def report() -> Report:
             own = self._outline.trees if ranks.rank else {}
             differences = Differences.between(first, own, self._holdings)
-            rng = (header.ranks[0] or {})["rng"]
-            return Report(
-                differences, replace(self._holdings, trees={}), header.state["notes"], rng
-            )
+            holdings, rng = replace(self._holdings, trees={}), (header.ranks[0] or {})["rng"]
+            return Report(differences, holdings, header.state["notes"], rng)
 
         def merge(reports: list[Report]) -> Orders | None:
             self._merger = Merger(self._outline, reports)
@@ -121,9 +119,8 @@ class _Collection:
         orders = ranks.agree("save.compare", report, merge)
         self._is_folder = bool(orders and orders.folder)
         if orders and (orders.send or orders.write):
-            ranks.agree(
-                "save.deliver", lambda: self._deliver(orders), partial(self._receive, orders)
-            )
+            deliver, receive = partial(self._deliver, orders), partial(self._receive, orders)
+            ranks.agree("save.deliver", deliver, receive)
         return orders is not None
 
     def _deliver(self, orders: Orders) -> tuple[list[Any], list[Place]]:

@@ -63,7 +63,6 @@ class Content:
     digest: bytes | None
     origin: Path = field(compare=False)
     size: int = field(compare=False)
-    dense: bool = field(compare=False)
 
     @property
     def key(self) -> tuple[Path, Content]:
@@ -115,10 +114,8 @@ class Outline:
     def _walk(self, value: Any, path: Path) -> Any:
         if isinstance(value, torch.Tensor):
             if (memory := memory_key(value) or id(value)) not in self._known:
-                later = self._defer and size_of(value) >= LARGE
-                self._known[memory] = self._content(
-                    value, path, None if later else digest_of(value)
-                )
+                digest = None if self._defer and size_of(value) >= LARGE else digest_of(value)
+                self._known[memory] = self._content(value, path, digest)
             if self._known[memory].digest is None:
                 self._deferred[path] = self._known[memory]
             return self._known[memory]
@@ -146,8 +143,7 @@ class Outline:
         return self.shards[shard]
 
     def _content(self, tensor: torch.Tensor, origin: Path, digest: bytes | None) -> Content:
-        shape, dense = tuple(tensor.shape), _is_dense(tensor)
-        content = Content(_dtype(tensor), shape, digest, origin, size_of(tensor), dense)
+        content = Content(_dtype(tensor), tuple(tensor.shape), digest, origin, size_of(tensor))
         self.tensors[content.key] = tensor
         return content
 

@@ -65,7 +65,11 @@ class Merger:
             self._take_stock(rank, vars(report.differences))
         self._first = map_leaves(outline.trees, self.join)
         self._own = [self._differences(report) for report in reports]
-        self.per_rank = self._per_rank_training()
+        modules, optimizers = self._differing_modules(), self._differing_optimizers()
+        self.per_rank: dict[str, Any] = {}  # For the header, if ranks differ in more than buffers.
+        if modules or optimizers:
+            translated = reports[0].holdings.translated
+            self.per_rank = {"modules": modules, "optimizers": optimizers, "translated": translated}
 
     def join(self, value: Any) -> Any:
         """The whole DTensor that a rank sees: its own blocks, and the rest from its mesh."""
@@ -106,21 +110,16 @@ class Merger:
         for report, own in zip(self._reports, self._own, strict=True):
             state = {name: tree for (kind, name), tree in own.trees.items() if kind == STATE}
             plugins = {name: tree for (kind, name), tree in own.trees.items() if kind == PLUGINS}
+            names = {*state, *plugins}
             # A note can differ where the stored value does not, as with a deque's greatest length.
             notes = [
                 note
                 for note in report.notes
-                if note[0][0] in state
-                or note[0][0] in plugins
-                or not same(note, first_notes.get(note[0]))
+                if note[0][0] in names or not same(note, first_notes.get(note[0]))
             ]
-            rarer = {
-                "patches": own.patches,
-                PLUGINS: plugins,
-                "described": own.trees.get(DESCRIBED),
-            }
+            rare = {"patches": own.patches, PLUGINS: plugins, "described": own.trees.get(DESCRIBED)}
             entry = {"rng": report.rng, STATE: state, "notes": notes}
-            entries.append(entry | {name: value for name, value in rarer.items() if value})
+            entries.append(entry | {name: value for name, value in rare.items() if value})
         return entries
 
     def _take_stock(self, rank: int, data: Any) -> None:
@@ -148,14 +147,6 @@ class Merger:
         for name, patch in report.differences.patches.items():
             trees[STATE, name] = {**self._first[STATE, name], **map_leaves(patch, self.join)}
         return Differences.between(self._first, trees, report.holdings)
-
-    def _per_rank_training(self) -> dict[str, Any]:
-        """The modules and optimizers that differ in more than their buffers, for the header."""
-        modules, optimizers = self._differing_modules(), self._differing_optimizers()
-        if not modules and not optimizers:
-            return {}
-        translated = self._reports[0].holdings.translated
-        return {"modules": modules, "optimizers": optimizers, "translated": translated}
 
     def _differing_modules(self) -> dict[str, list[str]]:
         """Each with the keys under which ranks hold different parameters. Stages have none."""

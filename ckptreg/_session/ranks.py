@@ -31,8 +31,8 @@ _SAME_CALLS = (
 class Ranks:
     """One process. Its methods are plain calls, and exceptions pass through.
 
-    A ``topic`` is the name of a public call, such as ``save``, or of a step in one, such as
-    ``save.write``. All ranks must go through the same topics in the same order.
+    A ``topic`` names an exchange, such as ``save.write``. All ranks must go through the same
+    topics in the same order. Messages show the part before any dot, which is the public call.
     """
 
     rank, size = 0, 1
@@ -75,7 +75,7 @@ class _World:
     rank: int
     size: int
     channel: Channel | None = None
-    met_in: set[str] = field(default_factory=set)
+    calls_met: set[str] = field(default_factory=set)
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 
@@ -165,7 +165,7 @@ class _Connected(Ranks):
                 with self._hinting(topic):
                     channel = world.channel = Channel(self._timeout)
             yield channel
-            world.met_in.add(topic)
+            world.calls_met.add(_call(topic))
         except BaseException as error:
             if channel:
                 channel.close()
@@ -176,10 +176,10 @@ class _Connected(Ranks):
     @contextmanager
     def _hinting(self, topic: str) -> Iterator[None]:
         """Say what a long first wait is for: the other ranks may never make this call at all."""
-        if self.rank or topic in self._world.met_in or "." in topic:
+        if self.rank or _call(topic) in self._world.calls_met:
             yield
             return
-        hint = f"Rank 0 is still waiting for the other ranks to call {topic}(). {_SAME_CALLS}"
+        hint = f"Rank 0 is still waiting for the other ranks to call {_call(topic)}. {_SAME_CALLS}"
         timer = threading.Timer(_HINT_AFTER, warn, [hint])
         timer.start()
         try:

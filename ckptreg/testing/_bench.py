@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,47 +22,35 @@ from ckptreg._storage.sources import Source
 from ckptreg.hookspecs import hookimpl
 from ckptreg.testing._copies import copy_of
 
-# One for each save, and whether it comes late. The best changes hands under either mode.
-_SCORES = [
-    (None, False),
-    (0.5, False),
-    (0.75, True),
-    (math.nan, False),
-    (0.25, True),
-    (0.75, False),
-]
+# One for each save. The best changes hands under either mode.
+_SCORES = (None, 0.5, 0.75, math.nan, 0.25, 0.75)
+_LATE = (2, 4)  # The positions of those that arrive after their save.
 
 
+@dataclass
 class Bench:
-    """One trial's plugin and directory."""
+    """One trial's plugin and directory. The fields but ``folder`` are as in ``check_plugin``."""
 
-    def __init__(
-        self,
-        spec: PluginSpec,
-        folder: Path,
-        model: nn.Module | None,
-        source: Source | Mapping[str, Any] | None,
-        metrics: Collection[str],
-        rebuilt: Collection[str],
-    ) -> None:
-        self._spec, self._model = spec, model
-        self.folder, self.source, self.rebuilt = folder, source, rebuilt
-        self.name, self.plugin = self._build()
-        # What a resume has to name to get the last save: its path if that was marked, else nothing.
-        self._marked_last: Source | None = None
+    spec: PluginSpec
+    folder: Path
+    model: nn.Module | None
+    source: Source | Mapping[str, Any] | None
+    metrics: Collection[str]
+    rebuilt: Collection[str]
+
+    def __post_init__(self) -> None:
+        self.name, self.plugin = build(copy_of(self.spec))
         registry = Plugins([self.plugin])
         self.layout = registry.layout()
-        self._metrics = [*metrics, *(track.metric for track in registry.tracks())] or ["loss"]
-
-    def _build(self) -> tuple[str, Any]:
-        return build(copy_of(self._spec))
+        self.metrics = [*self.metrics, *(track.metric for track in registry.tracks())] or ["loss"]
+        self._last_save: Source | None = None
 
     def fresh_plugin(self) -> Any:
         """The plugin as a new process would have it."""
-        return self._build()[1]
+        return build(copy_of(self.spec))[1]
 
     def fresh_state(self) -> dict[str, Any]:
-        model = self._model
+        model = self.model
         if model is None:
             model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
         model = copy.deepcopy(model)
@@ -76,11 +65,13 @@ class Bench:
         """Train and save a few steps under these plugins, and give the final state."""
         state = state or self.fresh_state()
         with self.checkpointer(state, *plugins) as checkpointer:
-            for step, (score, late) in enumerate(_SCORES, self.layout.first_step):
+            for position, score in enumerate(_SCORES):
+                step, late = self.layout.first_step + position, position in _LATE
                 _train(state)
-                metrics = None if score is None else dict.fromkeys(self._metrics, score)
+                metrics = None if score is None else dict.fromkeys(self.metrics, score)
                 saved = checkpointer.save(step, None if late else metrics)
-                self._marked_last = saved.path if saved and saved.mark else None
+                # A resume finds the last save by itself, unless that is marked.
+                self._last_save = saved.path if saved and saved.mark else None
                 if late and metrics:
                     checkpointer.record_metrics(step, metrics)
         return state
@@ -88,27 +79,24 @@ class Bench:
     def resume(self, state: Mapping[str, Any], *plugins: Any) -> list[str]:
         """Resume from the run's last save, even a marked one, and give the names left out."""
         with self.checkpointer(state, *plugins) as checkpointer:
-            return list(checkpointer.resume(self._marked_last, skip=["rng"]).report.skipped)
+            return list(checkpointer.resume(self._last_save, skip=["rng"]).report.skipped)
 
-    def watched(self, look: Callable[[], Any], *hooks: str) -> tuple[list[Any], list[str]]:
-        """The plugin between two witnesses, and a list that gains each change to ``look()``."""
-        changes: list[str] = []
-        seen: dict[str, Any] = {}
+    def watched(self, look: Callable[[], Any], *hooks: str) -> list[Any]:
+        """The plugin, with witnesses that raise if one of its hooks changes what ``look`` gives."""
 
-        def witnesses(hook: str) -> tuple[Any, Any]:
-            @hookimpl(tryfirst=True, specname=hook)
-            def before() -> None:
-                seen[hook] = values(look())
+        def witness(hook: str) -> Witness:
+            @hookimpl(wrapper=True, specname=hook)
+            def around() -> Generator[None, Any, Any]:
+                with unchanged(look, f"{hook} changed"):
+                    return (yield)
 
-            @hookimpl(trylast=True, specname=hook)
-            def after() -> None:
-                if changed := differences(seen[hook], values(look())):
-                    changes.append(f"{hook} changed {listing(changed, 3)}.")
+            return Witness(around=around)
 
-            return SimpleNamespace(before=before), SimpleNamespace(after=after)
+        return [self.plugin, *map(witness, hooks)]
 
-        first, last = zip(*map(witnesses, hooks), strict=True)
-        return [*first, self.plugin, *last], changes
+
+class Witness(SimpleNamespace):
+    """A plugin that only watches. Errors show this name."""
 
 
 def values(data: Any, path: str = "") -> dict[str, Any]:
@@ -126,20 +114,16 @@ def values(data: Any, path: str = "") -> dict[str, Any]:
     return {path: repr(data) if isinstance(data, int | float | str | bytes | None) else type(data)}
 
 
-def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [path for path in {**before, **after} if before.get(path) != after.get(path)]
-
-
 @contextmanager
-def unchanged(data: Any, fault: str) -> Iterator[None]:
-    before = values(data)
+def unchanged(look: Callable[[], Any], fault: str) -> Iterator[None]:
+    before = values(look())
     yield
-    require_same(before, values(data), fault)
+    require_same(before, values(look()), fault)
 
 
 def require_same(before: Mapping[str, Any], after: Mapping[str, Any], fault: str) -> None:
-    if changed := differences(before, after):
-        raise PluginError(f"{fault}: {listing(changed, 3)}.")
+    if changed := [path for path in {**before, **after} if before.get(path) != after.get(path)]:
+        raise PluginError(f"{fault} {listing(changed, 3)}.")
 
 
 def state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The conformance check's front: run every trial, and report all that failed."""
+"""The conformance check: run every trial, and report all that failed."""
 
 from __future__ import annotations
 

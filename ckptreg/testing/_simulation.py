@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from ckptreg._errors import ConfigError
-from ckptreg._formats.blob import Blob
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import as_metrics, mistyped_metric
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run import aliases, pruning
-from ckptreg._run.catalog import Catalog
+from ckptreg._run.catalog import Catalog, File
 from ckptreg._run.draft import draft_save
 from ckptreg._run.files import Files
 from ckptreg._run.position import Lineage, Position
-from ckptreg._storage.store import Item, Store
+from ckptreg._storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,14 @@ def simulate(
         layout: As for a ``Checkpointer``.
         late: Scores arrive after their save, as with ``record_metrics``.
         seconds_per_step: A checkpoint's ``time`` is its step times this.
+
+    Returns:
+        What the run would leave behind, and when the rest would go.
+
+    Raises:
+        ConfigError: The steps do not rise, or the scores do not fit them or the plugins.
     """
-    policy, steps, store = Policy.of(plugins, layout), list(steps), _NoStore()
+    policy, steps, store = Policy.of(plugins, layout), list(steps), cast(Store, _NoStore())
     if policy.layout.latest_kind == "pointer":  # It holds no step, and may be in another directory.
         policy.layout = replace(policy.layout, latest=None)
     files = _SimulatedFiles(store, policy, Catalog(store.locate()))
@@ -109,6 +114,9 @@ class _SimulatedFiles(Files):
         for file, _ in pruning.files_to_delete(self, pruning.judge(self)):
             self.catalog.remove(file.name)
 
+    def add(self, file: File) -> None:
+        self.catalog.add(file)  # Without a look at its size.
+
     def delete(self, name: str, why: str) -> None:
         self.catalog.remove(name)  # Without the line in the log, which would be untrue.
 
@@ -118,33 +126,15 @@ class _SimulatedFiles(Files):
         return dict(sorted({**held, **linked}.items(), key=lambda item: item[::-1]))
 
 
-class _NoStore(Store):
-    """Agrees to everything and keeps nothing. The catalog alone knows what there is."""
+class _NoStore:
+    """What ``Files`` asks of a store. It keeps nothing: the catalog alone knows what there is."""
 
     def locate(self, name: str = "") -> Path:
         return Path("simulated", name)
 
-    def list(self, folder: str = "") -> dict[str, Item]:
-        return {}
-
-    def is_folder(self, name: str) -> bool:
-        return False
-
-    def open(self, name: str) -> Blob:
-        return Blob.of(b"", name)
-
-    def write(self, name: str, pieces: Iterable[Any], size_hint: int = 0) -> None: ...
-
     def link(self, name: str, target: str) -> bool:
         return True
 
-    def move_file(self, name: str, new: str) -> None: ...
+    def copy(self, name: str, new: str, *, folder: bool) -> None: ...
 
-    def delete(self, name: str) -> None: ...
-
-    def claim(self, take_over: Callable[[], None] | None) -> None: ...
-
-    def release(self) -> None: ...
-
-    def is_free(self) -> bool:
-        return True
+    move = copy

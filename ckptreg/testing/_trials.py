@@ -30,9 +30,7 @@ def _runs(bench: Bench) -> None:
 @_rule("Saving changes no tensor in place.")
 def _saves_only(bench: Bench) -> None:
     state = bench.fresh_state()
-    plugins, changes = bench.watched(lambda: state_dicts(state), "on_save")
-    bench.run(*plugins, state=state)
-    _refuse(changes)
+    bench.run(*bench.watched(lambda: state_dicts(state), "on_save"), state=state)
 
 
 @_rule("It leaves the run's files to the core.")
@@ -41,16 +39,12 @@ def _leaves_files(bench: Bench) -> None:
         found = {p.name: p.lstat() for p in bench.folder.iterdir() if bench.layout.match(p.name)}
         return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
 
-    plugins, changes = bench.watched(files, "on_save", "after_save", "should_keep")
-    bench.run(*plugins)
-    _refuse(changes)
+    bench.run(*bench.watched(files, "on_save", "after_save", "should_keep"))
 
 
 @_rule("It draws from no global random generator, since that would alter the training.")
 def _draws_nothing(bench: Bench) -> None:
-    plugins, changes = bench.watched(rng.capture, "on_save", "after_save")
-    bench.run(*plugins)
-    _refuse(changes)
+    bench.run(*bench.watched(rng.capture, "on_save", "after_save"))
 
 
 @_rule("A vote depends on the history and the saved state alone.")
@@ -59,9 +53,11 @@ def _votes_alike(bench: Bench) -> None:
     bench.run(bench.plugin, recorder)
     history = History(recorder.checkpoints.values())
     votes = _votes(bench.plugin, history, history)
-    require_same(votes, _votes(bench.plugin, reversed(history), history), "asked again, it differs")
+    require_same(
+        votes, _votes(bench.plugin, reversed(history), history), "asked again, it differs:"
+    )
     restarted, _, _ = _resumed(bench)
-    require_same(votes, _votes(restarted, history, history), "after a restart, it differs")
+    require_same(votes, _votes(restarted, history, history), "after a restart, it differs:")
 
 
 @_rule("A resume gives back what was saved, the plugin's own state included.")
@@ -71,16 +67,15 @@ def _resumes(bench: Bench) -> None:
     recorder = _Recorder(bench.plugin)
     saved = bench.run(bench.plugin, recorder)
     restarted, state, skipped = _resumed(bench)
-    require_same(_trained(bench, saved, skipped), _trained(bench, state, skipped), "these differ")
-    require_same(recorder.state, _own_state(restarted), "load_state_dict did not restore")
+    require_same(_trained(bench, saved, skipped), _trained(bench, state, skipped), "these differ:")
+    require_same(recorder.state, _own_state(restarted), "load_state_dict did not restore:")
 
 
 @_rule("on_resume changes nothing but the plan, since the load may still fail.")
 def _only_plans(bench: Bench) -> None:
     bench.run(bench.fresh_plugin())
-    plugins, changes = bench.watched(lambda: getattr(bench.plugin, "__dict__", {}), "on_resume")
+    plugins = bench.watched(lambda: getattr(bench.plugin, "__dict__", {}), "on_resume")
     bench.resume(bench.fresh_state(), *plugins)
-    _refuse(changes)
 
 
 @_rule("It can be added to a run that began without it.")
@@ -97,20 +92,17 @@ def _spares_own_weights(bench: Bench) -> None:
             state, own = bench.fresh_state(), saved["model"].state_dict()
             load_weights(state["model"], own, plugins=[bench.plugin], purpose=purpose)
             before, after = (_trained(bench, s, ["optimizer"]) for s in (saved, state))
-            require_same(before, after, f"on {purpose}, these differ")
+            require_same(before, after, f"on {purpose}, these differ:")
 
 
 @_rule("remap_keys edits only through Weights' methods, and copes with an empty target.")
 def _remaps_openly(bench: Bench) -> None:
     model, registry = bench.fresh_state()["model"], Plugins([bench.plugin])
     source, _ = read_weights(bench.source or bench.fresh_state()["model"].state_dict())
-    targets: list[dict[str, Any]] = [model.state_dict(), {}]
-    for target in targets:
+    given = {"source": source, "target": model.state_dict()}
+    for target in (given["target"], {}):
         # A plugin may refuse weights, as long as it says why.
-        with (
-            unchanged({"source": source, "target": target}, "it wrote in"),
-            suppress(MismatchError),
-        ):
+        with unchanged(lambda: given, "it wrote in:"), suppress(MismatchError):
             registry.remap(Weights(source), target, "init")
     if bench.source is not None:
         load_weights(model, bench.source, plugins=[bench.plugin])
@@ -152,8 +144,3 @@ def _own_state(plugin: Any) -> dict[str, Any]:
 def _votes(plugin: Any, asked: Iterable[Checkpoint], history: History) -> dict[str, Any]:
     registry = Plugins([plugin])
     return {f"step {c.step}": list(registry.votes(c, history)) for c in asked}
-
-
-def _refuse(changes: list[str]) -> None:
-    if changes:
-        raise PluginError(changes[0])

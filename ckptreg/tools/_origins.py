@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptreg._policy.scores import get_entry
@@ -12,45 +12,44 @@ MM_BESTS = (("message_hub", "runtime_info", "best_score"), ("meta", "hook_msgs",
 
 
 class Origin(NamedTuple):
-    """``plugin`` is the one of ckptreg's own that has this project's layout."""
+    """A project, and the signs by which its files are known.
+
+    Attributes:
+        plugin: The one of ckptreg's own that has the project's layout.
+        entries: Those that its files have, with dots between nested keys.
+        prefixes: If any are given, some key of the weights starts with one of them.
+        only: If any are given, its files have no other top-level entries.
+    """
 
     name: str
     plugin: str | None
-    wrote: Callable[[Any], bool]
+    entries: tuple[str, ...]
+    prefixes: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+
+    def wrote(self, data: Any) -> bool:
+        if any(get_entry(data, tuple(entry.split("."))) is None for entry in self.entries):
+            return False
+        if self.prefixes:
+            keys = data["model"] if isinstance(data["model"], Mapping) else ()
+            return any(str(key).startswith(self.prefixes) for key in keys)
+        return not self.only or data.keys() <= set(self.only)
 
 
-def _having(*entries: str) -> Callable[[Any], bool]:
-    return lambda data: all(get_entry(data, tuple(e.split("."))) is not None for e in entries)
-
-
-def _clip_with(*prefixes: str) -> Callable[[Any], bool]:
-    """Swin's, X-CLIP's and ViFi-CLIP's files have the same entries, so the weights must tell."""
-
-    def wrote(data: Any) -> bool:
-        weights = get_entry(data, "model")
-        keys = weights if isinstance(weights, Mapping) else ()
-        return _SWIN_LIKE(data) and any(str(key).startswith(prefixes) for key in keys)
-
-    return wrote
-
-
-_SWIN_LIKE = _having("model", "epoch", "max_accuracy")
+# Swin's, X-CLIP's and ViFi-CLIP's files have the same entries, so their weights must tell.
+_SWIN = ("model", "epoch", "max_accuracy")
+_SOFTGROUP = ("net", "optimizer", "epoch")
 _ORIGINS = (
-    Origin("mmengine", None, _having("meta.mmengine_version")),
-    Origin("mmcv 1.x", None, _having("meta.mmcv_version")),
-    Origin("Lightning", None, _having("pytorch-lightning_version")),
-    Origin("timm", None, _having("state_dict", "arch", "version")),
-    Origin("OVSegmentor", "ovsegmentor", _having("model", "epoch", "metrics.max_miou")),
-    Origin("ViFi-CLIP", "vificlip", _clip_with("module.prompt_learner.", "module.image_encoder.")),
-    Origin("X-CLIP", "xclip", _clip_with("visual.", "mit.", "prompts_generator.")),
-    Origin("Swin Transformer", "swin", _SWIN_LIKE),
-    Origin("SoftGroup", "softgroup", lambda d: _having("net", "optimizer", "epoch")(d) and _few(d)),
+    Origin("mmengine", None, ("meta.mmengine_version",)),
+    Origin("mmcv 1.x", None, ("meta.mmcv_version",)),
+    Origin("Lightning", None, ("pytorch-lightning_version",)),
+    Origin("timm", None, ("state_dict", "arch", "version")),
+    Origin("OVSegmentor", "ovsegmentor", ("model", "epoch", "metrics.max_miou")),
+    Origin("ViFi-CLIP", "vificlip", _SWIN, ("module.prompt_learner.", "module.image_encoder.")),
+    Origin("X-CLIP", "xclip", _SWIN, ("visual.", "mit.", "prompts_generator.")),
+    Origin("Swin Transformer", "swin", _SWIN),
+    Origin("SoftGroup", "softgroup", _SOFTGROUP, only=(*_SOFTGROUP, "scaler", "ckptreg")),
 )
-
-
-def _few(data: Mapping[str, Any]) -> bool:
-    """Many scripts say ``net``. SoftGroup's store nothing besides."""
-    return data.keys() <= {"net", "optimizer", "epoch", "scaler", "ckptreg"}
 
 
 def origin_of(data: Any) -> Origin | None:

@@ -35,7 +35,11 @@ class PluginInfo:
 
 
 def plugins() -> list[PluginInfo]:
-    """Describe every installed plugin. Each is imported for this, but none is built."""
+    """Describe every installed plugin. Each is imported for this, but none is built.
+
+    Returns:
+        The plugins by name. One that cannot be imported is listed with its ``problem``.
+    """
     return [
         _described(PluginInfo(name, f"{p.dist.name} {p.dist.version}" if p.dist else "", p.value))
         for name, points in sorted(installed().items())
@@ -53,12 +57,11 @@ def _described(info: PluginInfo) -> PluginInfo:
         for name, member in inspect.getmembers(make)
         if (options := getattr(member, "ckptreg_impl", None))
     }
+    first_paragraph = (inspect.getdoc(make) or "").partition("\n\n")[0]
     parameters = inspect.signature(make).parameters.values()
     return replace(
         info,
-        summary=" ".join(
-            (inspect.getdoc(make) or "").partition("\n\n")[0].replace("``", "").split()
-        ),
+        summary=" ".join(first_paragraph.replace("``", "").split()),
         hooks=tuple(hook for hook in HOOKS if hook in marked),
         options={
             p.name: None if p.default is p.empty else repr(p.default)

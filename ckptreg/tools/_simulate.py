@@ -38,6 +38,18 @@ def simulate(
 
     Each score that the plugins follow improves noisily, and falls off late. For scores of your
     own, use ``ckptreg.testing.simulate``.
+
+    Args:
+        plugins: As for a ``Checkpointer``.
+        steps: The run's last step.
+        every: The number of steps between saves.
+        seconds_per_step: For plugins that go by time.
+
+    Returns:
+        The made-up scores, and what is left at the end.
+
+    Raises:
+        ConfigError: A number is not above 0, or a plugin's options are wrong.
     """
     if steps < 1 or every < 1 or not seconds_per_step > 0:
         raise ConfigError("The steps, the gap between saves and a step's time must be above 0.")
