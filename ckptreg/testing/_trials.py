@@ -99,7 +99,7 @@ def _spares_own_weights(bench: Bench) -> None:
 def _remaps_openly(bench: Bench) -> None:
     model, registry = bench.fresh_state()["model"], Plugins([bench.plugin])
     source, _ = read_weights(bench.source or bench.fresh_state()["model"].state_dict())
-    given = {"source": source, "target": model.state_dict()}
+    given: dict[str, dict[str, Any]] = {"source": source, "target": model.state_dict()}
     for target in (given["target"], {}):
         # A plugin may refuse weights, as long as it says why.
         with unchanged(lambda: given, "it wrote in:"), suppress(MismatchError):
