@@ -50,11 +50,11 @@ class MismatchError(CheckpointError):
 class StorageError(CheckpointError, OSError):
     """A disk or a server refused. ``errno`` is that of the cause, where it had one."""
 
-    @staticmethod
-    def of(what: str, cause: Exception, way_out: str = "") -> StorageError:
+    @classmethod
+    def of(cls, what: str, cause: Exception, way_out: str = "") -> StorageError:
         # On NFS, a file that another machine deletes or replaces goes stale under its readers.
         gone = isinstance(cause, FileNotFoundError) or getattr(cause, "errno", 0) == errno.ESTALE
-        kind = NotFoundError if gone else StorageError
+        kind = NotFoundError if gone else cls
         error = kind(f"{what}: {getattr(cause, 'strerror', None) or cause}. {way_out}".strip())
         error.errno = getattr(cause, "errno", None)
         return error
@@ -105,6 +105,16 @@ def _callers_level() -> int:
     while frame and frame.f_back and _OURS.match(frame.f_globals.get("__name__", "")):
         level, frame = level + 1, frame.f_back
     return level
+
+
+@contextmanager
+def tolerating(*codes: int) -> Iterator[None]:
+    """Leave the block at an ``OSError`` with one of these ``errno``s, and raise any other."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise
 
 
 @contextmanager

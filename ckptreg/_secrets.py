@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -137,15 +137,11 @@ class _Scrubber:
 
     def _mapping(self, value: Mapping[Any, Any], place: _Place) -> Any:
         # A vocabulary has the word "password" too, and its number is no credential.
-        if len(value) > 1 and all(isinstance(item, int | float) for item in value.values()):
-            return self._rebuilt(value, [(self.data(k, _Place()), v) for k, v in value.items()])
+        is_vocabulary = len(value) > 1 and all(isinstance(v, int | float) for v in value.values())
         items = [
-            (self.data(key, _Place()), self.data(item, place.child(str(key))))
-            for key, item in value.items()
+            (self.data(k, _Place()), v if is_vocabulary else self.data(v, place.child(str(k))))
+            for k, v in value.items()
         ]
-        return self._rebuilt(value, items)
-
-    def _rebuilt(self, value: Mapping[Any, Any], items: list[tuple[Any, Any]]) -> Any:
         if all(k is key and v is value[key] for (k, v), key in zip(items, value, strict=True)):
             return value
         result = copy.copy(value) if isinstance(value, dict) else {}
@@ -221,17 +217,12 @@ def _secrets_in(options: Mapping[str, Any] | None) -> list[str]:
     """The credentials among a store's options, longest first, since one may contain another."""
     scrubber = _Scrubber()
     scrubber.data(options, _CONNECTED)
-    found = {part for _, value in scrubber.found for part in _with_parts(value)}
+    # A driver may quote only the key in a connection string, or the token after "Bearer".
+    for _, secret in list(scrubber.found):
+        scrubber.text(secret)
+    found = {secret for _, secret in scrubber.found}
+    found |= {re.sub("^(Bearer|Basic) ", "", secret) for secret in found}
     return sorted(filter(None, found), key=len, reverse=True)
-
-
-def _with_parts(secret: str) -> Iterator[str]:
-    """A driver may quote only the key in a connection string, or the token after "Bearer"."""
-    yield secret
-    scrubber = _Scrubber()
-    scrubber.text(secret)
-    yield from (value for _, value in scrubber.found)
-    yield secret.removeprefix("Bearer ").removeprefix("Basic ")
 
 
 def _without(secret: str, text: str) -> str:

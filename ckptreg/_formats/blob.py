@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ckptreg._formats.limits import MalformedError
+from ckptreg._formats.limits import CutShortError, MalformedError
 
 
 class Blob:
@@ -18,11 +18,13 @@ class Blob:
     later can neither change a tensor nor end the process with SIGBUS.
     """
 
-    def __init__(self, file: Any, name: str, chunk_size: int = 2**20) -> None:
+    chunk_size = 2**20  # A good size for one read.
+
+    def __init__(self, file: Any, name: str) -> None:
         self.file = file
         self.name = name
-        self.size: int = file.seek(0, os.SEEK_END)
-        self.chunk_size = chunk_size
+        file.seek(0, os.SEEK_END)  # Some drivers' files do not give the position here.
+        self.size: int = file.tell()
         self._positional = isinstance(file, io.FileIO) and hasattr(os, "preadv")
         self._lock = threading.Lock()
 
@@ -51,7 +53,7 @@ class Blob:
 
     def check(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
-            raise MalformedError("it ends too soon, so it was probably cut short")
+            raise CutShortError
 
     def chunks(self, offset: int, size: int) -> Iterator[bytes]:
         for start in range(0, size, self.chunk_size):
@@ -88,3 +90,10 @@ class Record:
 
     def fill(self, view: memoryview) -> None:
         self.blob.read_into(self.offset, view)
+
+
+def gather(pieces: Iterable[Any], view: memoryview) -> None:
+    """Copy pieces of bytes into a view, one after another."""
+    for piece in pieces:
+        view[: len(piece)] = piece
+        view = view[len(piece) :]

@@ -16,7 +16,7 @@ import torch
 from ckptreg import _torch_private
 from ckptreg._errors import CheckpointError, ConfigError
 from ckptreg._formats import readable, zip_frames
-from ckptreg._formats.blob import Record
+from ckptreg._formats.blob import Record, gather
 from ckptreg._formats.contents import NONSENSE, reading
 from ckptreg._formats.limits import Budget, MalformedError
 from ckptreg._formats.stored import ITEM_SIZES, TYPE_NAMES, Inert, StoredTensor, TorchValue
@@ -120,10 +120,7 @@ class _Unwritten(Record):
         self._source, self.offset, self.size = data.source, 0, data.size
 
     def fill(self, view: memoryview) -> None:
-        position = 0
-        for piece in _pieces(self._source):
-            view[position : position + len(piece)] = piece
-            position += len(piece)
+        gather(_pieces(self._source), view)
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -24,6 +24,11 @@ class MalformedError(Exception):
     """The bytes are not what their format says. The message is a clause that says how."""
 
 
+class CutShortError(MalformedError):
+    def __init__(self) -> None:
+        super().__init__("it ends too soon, so it was probably cut short")
+
+
 class LimitError(MalformedError):
     """The file asks for more than a limit allows."""
 

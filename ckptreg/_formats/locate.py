@@ -9,21 +9,19 @@ from ckptreg._errors import ConfigError, MismatchError, listing, suggestion
 from ckptreg._formats.stored import Inert
 
 # Where training code usually puts its main weights. EMA copies have to be asked for.
-_USUAL = frozenset(
-    [
-        "model",
-        "state_dict",
-        "net",
-        "model_state_dict",
-        "model_state",
-        "module",
-        "network",
-        "weights",
-        "params",
-        "model_weights",
-        "net_state_dict",
-    ]
-)
+_USUAL = {
+    "model",
+    "state_dict",
+    "net",
+    "model_state_dict",
+    "model_state",
+    "module",
+    "network",
+    "weights",
+    "params",
+    "model_weights",
+    "net_state_dict",
+}
 _MAX_NESTING = 3
 # Where training code usually puts the step, and how it usually ends its files' names.
 STEP_KEYS = ("epoch", "step", "global_step", "iteration", "iter")
@@ -35,12 +33,7 @@ def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, A
     if key is not None:
         key = str(key)
         data = _entry(data, key, name)
-    found: dict[tuple[str, ...], Mapping[str, Any]] = dict(candidates(data))
-    usual = {path: value for path, value in found.items() if path and set(path) <= _USUAL}
-    # Under `ema`, a `model` is not the main one, unless all the weights are under that one key.
-    telling = slice(-1, None) if len({path[:1] for path in found}) == 1 else slice(1)
-    near = {path: value for path, value in found.items() if _USUAL & set(path[telling])}
-    choices = list((usual or ({(): found[()]} if () in found else near or found)).items())
+    choices = list(_likeliest(dict(candidates(data))).items())
     if not choices:
         where = name if key is None else f"{key!r} in {name}"
         kind = "tensor" if hasattr(data, "shape") else type(data).__name__
@@ -53,6 +46,17 @@ def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, A
             "Choose with key= (init_key in a resume)."
         )
     return choices[0][1]
+
+
+def _likeliest(found: dict[tuple[str, ...], Mapping[str, Any]]) -> dict[Any, Mapping[str, Any]]:
+    """Those of a file's state dicts that are most likely to be its main weights."""
+    if usual := {path: value for path, value in found.items() if path and set(path) <= _USUAL}:
+        return usual
+    if () in found:
+        return {(): found[()]}
+    # Under `ema`, a `model` is not the main one, unless all the weights are under that one key.
+    telling = slice(-1, None) if len({path[:1] for path in found}) == 1 else slice(1)
+    return {path: value for path, value in found.items() if _USUAL & set(path[telling])} or found
 
 
 def candidates(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -11,7 +11,7 @@ from ckptreg._formats.limits import MAX_DEPTH, Budget, LimitError, MalformedErro
 from ckptreg._formats.pickles import DICT, PERSISTENT, Call, Name, raw
 from ckptreg._formats.stored import Inert, Storage, StoredTensor, TorchValue
 
-_ATOMS = frozenset([float, bool, type(None)])
+_ATOMS = {float, bool, type(None)}
 _MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "builtins.dict": dict,
     "collections.defaultdict": dict,
@@ -26,12 +26,12 @@ _COLLECTIONS: dict[str, Callable[[Iterable[Any]], Any]] = {
     "collections.deque": list,
 }
 _MAX_KEY_TEXT = 1000
-_NAMESPACES = frozenset(["Namespace", "SimpleNamespace"])
-_EMPTY_CONFIGS = frozenset(["CfgNode", "ConfigDict", "EasyDict", "AttributeDict"])
+_NAMESPACES = {"Namespace", "SimpleNamespace"}
+_EMPTY_CONFIGS = {"CfgNode", "ConfigDict", "EasyDict", "AttributeDict"}
 # Config classes, by package, and the attribute that holds their content. The others lead back to
 # the parent, and from there to the whole config.
 _CONTENT = {"omegaconf": ("_content", "_val"), "ml_collections": ("_fields", "_value")}
-_MM_CONFIGS = frozenset(["mmengine.config.config.Config", "mmcv.utils.config.Config"])
+_MM_CONFIGS = {"mmengine.config.config.Config", "mmcv.utils.config.Config"}
 
 
 class Interpreter:
@@ -52,7 +52,6 @@ class Interpreter:
         self.budget = budget
         self._done: dict[int, tuple[Any, int, int, int, Any]] = {}
         self._open: set[int] = set()
-        self._constants: dict[str, TorchValue | None] = {}
         self._deepest = 0
 
     def plain(self, node: Any) -> Any:
@@ -68,7 +67,7 @@ class Interpreter:
             return node
         if kind is Name:
             budget.bytes -= len(node.path)
-            return self._constant(node.path) or Inert(__inert__=node.path)
+            return torch_objects.constant(node.path) or Inert(__inert__=node.path)
         if id(node) in self._open:
             return Inert(__inert__="<a reference to an object around this one>")
         depth = len(self._open) + 1
@@ -92,11 +91,6 @@ class Interpreter:
             raise LimitError(f"its values are nested more than {MAX_DEPTH} deep")
         return result
 
-    def _constant(self, path: str) -> TorchValue | None:
-        if path not in self._constants:
-            self._constants[path] = torch_objects.constant(path)
-        return self._constants[path]
-
     def _usual_tensor(self, call: Call) -> StoredTensor | None:
         """The one call that a state dict repeats, without the bookkeeping for each of its parts.
 
@@ -111,7 +105,7 @@ class Interpreter:
         if kinds != (int, tuple, tuple, str, Name, str, str, int):
             return None
         tag, dtype, key, *rest = data.args
-        storage = self._persistent((tag, self._constant(dtype.path), key, *rest))
+        storage = self._persistent((tag, torch_objects.constant(dtype.path), key, *rest))
         if type(storage) is not Storage:
             return None
         tensor = StoredTensor(storage.dtype, shape, storage, stride, storage.offset + offset)

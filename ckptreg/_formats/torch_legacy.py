@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import replace
 from typing import Any
 
 from ckptreg._formats.blob import Blob, Record
@@ -58,7 +59,7 @@ def parse_stream(blob: Blob, outer: Budget | None = None) -> Contents:
             # Where its bytes are is only known after the pickle.
             storages[key] = Storage(Record(blob, -1, int.__mul__(count, ITEM_SIZES[dtype])), dtype)
         if window and window[0] is not None:
-            return Storage(storages[key].record, storages[key].dtype, offset=window[0][1])
+            return replace(storages[key], offset=window[0][1])
         return storages[key]
 
     def nested(data: bytes) -> Any:
@@ -90,9 +91,7 @@ def parse_tar(blob: Blob) -> Contents:
         key, _, kind = storages.pickle()
         objects[_key(key)] = Storage(storages.record(dtype_name(kind)), dtype_name(kind))
     for key, root, offset, _ in storages.pickle():
-        objects[_key(key)] = Storage(
-            objects[_key(root)].record, objects[_key(root)].dtype, offset=offset
-        )
+        objects[_key(key)] = replace(objects[_key(root)], offset=offset)
     for _ in range(tensors.pickle()):
         key, storage, _ = tensors.pickle()
         rank = tensors.integers(1)[0] & 0xFFFFFFFF

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from ckptreg._formats.limits import Budget, MalformedError
@@ -11,23 +13,22 @@ from ckptreg._formats.stored import ITEM_SIZES, TYPE_NAMES, Storage, StoredTenso
 
 _STORAGE_DTYPES = {f"{name}Storage": dtype for dtype, name in TYPE_NAMES.items()}
 _STORAGE_DTYPES["UntypedStorage"] = _STORAGE_DTYPES["_UntypedStorage"] = "uint8"
-_SPARSE = frozenset(["sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"])
-_HOLDERS = frozenset(
-    [
-        "_rebuild_parameter",
-        "_rebuild_parameter_with_state",
-        "_rebuild_device_tensor_from_numpy",
-        "_rebuild_device_tensor_from_cpu_tensor",
-        "Parameter",
-        "Variable",
-    ]
-)
+_SPARSE = {"sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"}
+_HOLDERS = {
+    "_rebuild_parameter",
+    "_rebuild_parameter_with_state",
+    "_rebuild_device_tensor_from_numpy",
+    "_rebuild_device_tensor_from_cpu_tensor",
+    "Parameter",
+    "Variable",
+}
 
 
 class ModuleState(OrderedDict[str, Any]):
     """The state dict of a module that was pickled whole."""
 
 
+@lru_cache(256)
 def constant(path: str) -> TorchValue | None:
     """The dtype or storage type that a name stands for, if it is one."""
     package, _, name = path.rpartition(".")
@@ -78,46 +79,33 @@ def view(
     if not isinstance(storage, Storage):
         raise MalformedError("a tensor in it has no data")
     lazy = tuple(filter(flags[0].get, ("conj", "neg"))) if flags and flags[0] else ()
-    return StoredTensor(
-        dtype or storage.dtype,
-        _sizes(shape),
-        storage,
-        _sizes(stride),
-        storage.offset + offset,
-        flags=lazy,
-    )
+    dtype, offset = dtype or storage.dtype, storage.offset + offset
+    return StoredTensor(dtype, _sizes(shape), storage, _sizes(stride), offset, flags=lazy)
 
 
 def module_state(attributes: dict[str, Any], budget: Budget) -> ModuleState:
     """What ``state_dict()`` would give for a module with these attributes."""
     left_out = {*attributes.get("_non_persistent_buffers_set", ())}
     members = {**attributes["_parameters"], **attributes["_buffers"], **attributes["_modules"]}
-    return _flattened(
-        {name: value for name, value in members.items() if name not in left_out}, budget
-    )
+    return _flattened(members, lambda name: name not in left_out, budget)
 
 
 def scripted_state(
     attributes: dict[str, Any], declared: set[str] | None, budget: Budget
 ) -> ModuleState:
     """The same for TorchScript, where only the code tells a buffer from any other tensor."""
-    return _flattened(
-        {
-            name: value
-            for name, value in attributes.items()
-            if declared is None or name in declared or isinstance(value, ModuleState)
-        },
-        budget,
-    )
+    return _flattened(attributes, lambda name: declared is None or name in declared, budget)
 
 
-def _flattened(members: dict[str, Any], budget: Budget) -> ModuleState:
+def _flattened(
+    members: dict[str, Any], is_state: Callable[[str], bool], budget: Budget
+) -> ModuleState:
     state = ModuleState()
     for name, member in members.items():
         if isinstance(member, ModuleState):
             budget.spend(len(member), len(member) * str.__len__(name) + sum(map(len, member)))
             state.update({f"{name}.{key}": value for key, value in member.items()})
-        elif isinstance(member, StoredTensor):
+        elif isinstance(member, StoredTensor) and is_state(name):
             state[name] = member
     return state
 

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import errno
+import io
 import re
 import struct
+import sys
 import zipfile
 from collections.abc import Iterator
 from typing import Any
 
 from zlib_ng import zlib_ng
 
-from ckptreg._formats import pickles, zip_frames
-from ckptreg._formats.blob import Blob, Record
+from ckptreg._formats import limits, pickles, zip_frames
+from ckptreg._formats.blob import Blob, Record, gather
 from ckptreg._formats.contents import Contents
-from ckptreg._formats.limits import (
-    MAX_ENTRIES,
-    MAX_HEADER_BYTES,
-    Budget,
-    LimitError,
-    MalformedError,
-    max_inflated,
-)
+from ckptreg._formats.limits import Budget, LimitError, MalformedError
 from ckptreg._formats.objects import Interpreter
 from ckptreg._formats.stored import Storage
 from ckptreg._formats.torch_objects import dtype_name
@@ -63,13 +58,12 @@ class _Entry(Record):
     def fill(self, view: memoryview) -> None:
         if self.archive.sealed and self.size == self.info.compress_size < _ONE_READ:
             view[:] = self._read_framed()
-            return
-        position = 0
-        if self.info.compress_type != zipfile.ZIP_STORED:
-            for piece in self.chunks():
-                view[position : position + len(piece)] = piece
-                position += len(piece)
-            return
+        elif self.info.compress_type != zipfile.ZIP_STORED:
+            gather(self.chunks(), view)
+        else:
+            self._fill_in_place(view)
+
+    def _fill_in_place(self, view: memoryview) -> None:
         start, crc = self._start(), 0
         for position in range(0, self.size, self.blob.chunk_size):
             part = view[position : position + self.blob.chunk_size]
@@ -123,9 +117,9 @@ class _Archive:
         # zipfile does not mind if the comment is cut off, but its length is still there.
         self.commented = bool(comment) or blob.read(blob.size - 2, 2) == b"\x10\0"
         self.sealed = _check_seal(blob, start)
-        if len(infos) > MAX_ENTRIES or sum(i.compress_size for i in infos) > blob.size:
+        if len(infos) > limits.MAX_ENTRIES or sum(i.compress_size for i in infos) > blob.size:
             raise LimitError("it lists more records than it can hold")
-        if sum(info.file_size for info in infos) > max_inflated(blob.size):
+        if sum(info.file_size for info in infos) > limits.max_inflated(blob.size):
             raise LimitError("it is compressed to less than a hundredth of its size")
         pickled = [i for i in infos if i.filename.partition("/")[2] == "data.pkl"]
         if not pickled:
@@ -176,39 +170,41 @@ def parse(blob: Blob, outer: Budget | None = None) -> Contents:
 
 
 def _directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int, bytes]:
+    callers_error = sys.exc_info()[1]
     try:
-        with zipfile.ZipFile(_Bounded(blob)) as archive:  # type: ignore[call-overload]
+        with zipfile.ZipFile(_Bounded(blob)) as archive:
             return archive.infolist(), archive.start_dir, archive.comment
     except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
         # zipfile seeks to wherever a damaged field points, and takes a failed read for damage.
         cause = error if isinstance(error, OSError) else error.__context__
-        if isinstance(cause, OSError) and cause.errno != errno.EINVAL:
+        if (
+            isinstance(cause, OSError)
+            and cause.errno != errno.EINVAL
+            and cause is not callers_error
+        ):
             raise cause from None
         raise MalformedError(
             "the directory at its end is missing or damaged, so it was probably cut short"
         ) from error
 
 
-class _Bounded:
+class _Bounded(io.RawIOBase):
     """A blob as the file object that zipfile wants, refusing to read a huge directory."""
 
     def __init__(self, blob: Blob) -> None:
         self._blob, self._position = blob, 0
 
-    def seek(self, offset: int, whence: int = 0) -> None:
-        position = (0, self._position, self._blob.size)[whence] + offset
-        if position < 0:
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = (0, self._position, self._blob.size)[whence] + offset
+        if self._position < 0:
             raise OSError(errno.EINVAL, "before the start of the file")
-        self._position = position
-
-    def tell(self) -> int:
         return self._position
 
     def read(self, size: int = -1) -> bytes:
         left = max(self._blob.size - self._position, 0)
         size = left if size < 0 else min(size, left)
-        if size > MAX_HEADER_BYTES:
-            raise LimitError(f"its directory is larger than {MAX_HEADER_BYTES:,} bytes")
+        if size > limits.MAX_HEADER_BYTES:
+            raise LimitError(f"its directory is larger than {limits.MAX_HEADER_BYTES:,} bytes")
         self._position += size
         return self._blob.read(self._position - size, size) if size else b""
 
@@ -219,6 +215,7 @@ def _check_seal(blob: Blob, start: int) -> bool:
     found = blob.read(end, zip_frames.SEAL_SIZE)
     if not found.startswith(zip_frames.SEAL):
         return False
-    if end - start > MAX_HEADER_BYTES or found != zip_frames.seal(blob.read(start, end - start)):
+    size = end - start
+    if size > limits.MAX_HEADER_BYTES or found != zip_frames.seal(blob.read(start, size)):
         raise MalformedError("the directory at its end fails its checksum")
     return True

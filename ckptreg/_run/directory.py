@@ -103,9 +103,9 @@ class Directory:
         position.apply_to(self.catalog)
         self.position = position
 
-    def claim(self) -> None:
+    def claim(self, *, as_visitor: bool = False) -> None:
         """Become the writer, or check that this still is, and look at the directory."""
-        self.store.claim(self._take_over)
+        self.store.claim(None if as_visitor else self._take_over)
         self._claimed = True
         scan, attempt = self.refresh(), self.position.attempt
         if attempt and any(file.id == attempt.id for file in self.catalog.files.values()):
@@ -229,8 +229,8 @@ class Directory:
         if not (ours and same and whole and (scan.leftovers or aliases.are_stale(self.files))):
             return
         try:
-            if self.store.is_free():
-                self.claim()
+            if self.store.is_writable():
+                self.claim(as_visitor=not was_claimed)
                 with self._changing():
                     self._update_names()
         except DirectoryBusyError:

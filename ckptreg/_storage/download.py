@@ -8,7 +8,7 @@ import re
 import socket
 import ssl
 import uuid
-from contextlib import ExitStack, closing
+from contextlib import closing
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -55,27 +55,21 @@ class _Download:
         self._outdated = self._damaged = False
 
     def open(self) -> Blob:
-        cached = self._cached()
-        if cached and self._hash:
-            return cached
-        with ExitStack() as stack:
-            if cached:
-                stack.callback(cached.close)
+        is_cached = self._path.exists()
+        self._damaged = is_cached and not self._is_sound()
+        if not is_cached or self._damaged:
+            self._fetch()
+        elif not self._hash:
             try:
-                fresh = self._fetch()
+                self._fetch()
             except OSError as error:
-                if cached is None or self._outdated:
+                if self._outdated:
                     raise
                 offline = isinstance(error, requests.ConnectionError | requests.Timeout)
                 (logger.warning if offline else warn)(
                     f"{self.explained(error)} Using the copy in {self._path}, which may be older."
                 )
-                fresh = None
-            if fresh:
-                return fresh
-            assert cached is not None
-            stack.pop_all()
-            return cached
+        return self._open(self._path)
 
     def explained(self, error: OSError) -> StorageError:
         what = f"Could not download {self._shown}"
@@ -89,40 +83,23 @@ class _Download:
             return type(result)(f"{result} The copy in {self._path} is damaged, and of no use.")
         return result
 
-    def _cached(self) -> Blob | None:
-        """The cached file if it is sound. It is open, so another process cannot replace it."""
-        try:
-            blob = self._open(self._path)
-        except FileNotFoundError:
-            return None
-        with ExitStack() as stack:
-            stack.callback(blob.close)
-            self._damaged = not self._is_sound(blob)
-            if self._damaged:
-                return None
-            stack.pop_all()
-        return blob
-
-    def _is_sound(self, blob: Blob) -> bool:
+    def _is_sound(self) -> bool:
         if self._hash:
-            return _sha256(blob).startswith(self._hash)
+            return self._digest(self._path).startswith(self._hash)
         try:
-            record = json.loads(self._record.read_bytes())
-            version, checksum = record["version"], record["crc32"]
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
-            version = checksum = None
-        if checksum is None:  # With no record, only the file's own checksums can speak for it.
+            version, digest = json.loads(self._record.read_bytes())
+        except (FileNotFoundError, ValueError, TypeError):
             try:
-                self._verify(self._path)
+                self._verify(self._path)  # Only the file's own checksums can speak for it.
             except CorruptCheckpointError:
                 return False
-        elif checksum != _crc32(blob):
-            return False
-        self._version = version
-        return True
+            return True
+        is_sound = bool(digest == self._digest(self._path))
+        self._version = version if is_sound else None
+        return is_sound
 
-    def _fetch(self) -> Blob | None:
-        """Download the file, or return None if the cached one is still the server's."""
+    def _fetch(self) -> None:
+        """Download the file, unless the cached one is still the server's."""
         timeout = socket.getdefaulttimeout() or _TIMEOUT
         with requests.Session() as session:
             session.headers["Accept-Encoding"] = "identity"
@@ -131,56 +108,47 @@ class _Download:
             if self._version:
                 head = session.head(self._url, timeout=timeout, allow_redirects=True)
                 if head.ok and self._is_current(head):
-                    return None
+                    return
             # A signed URL refuses HEAD, so the version is compared here too, before the body.
             with session.get(self._url, timeout=timeout, stream=True) as response:
                 response.raise_for_status()
-                return None if self._is_current(response) else self._store(response)
+                if not self._is_current(response):
+                    self._store(response)
 
     def _is_current(self, response: requests.Response) -> bool:
         current = self._version is not None and _version_of(response) == self._version
         self._outdated = self._version is not None and not current
         return current
 
-    def _store(self, response: requests.Response) -> Blob:
+    def _store(self, response: requests.Response) -> None:
         logger.info("Downloading %s to %s", self._shown, self._path)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         partial = self._path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             self._receive(response, partial)
             self._verify(partial)
-            with closing(self._open(partial)) as blob:
-                if self._hash and not _sha256(blob).startswith(self._hash):
-                    raise CorruptCheckpointError(
-                        f"{self._shown} does not have the SHA-256 hash {self._hash}... that its "
-                        "name promises. Try again; if that part of the name is not a hash, add "
-                        "#nohash to the URL."
-                    )
-                record = {"version": _version_of(response), "crc32": _crc32(blob)}
+            digest = self._digest(partial)
+            if not digest.startswith(self._hash):
+                raise CorruptCheckpointError(
+                    f"{self._shown} does not have the SHA-256 hash {self._hash}... that its name "
+                    "promises. Try again; if that part of the name is not a hash, add #nohash to "
+                    "the URL."
+                )
             self._record.unlink(missing_ok=True)
             partial.replace(self._path)
             if not self._hash:
-                self._record.write_text(json.dumps(record))
+                self._record.write_text(json.dumps([_version_of(response), digest]))
         finally:
             partial.unlink(missing_ok=True)
-        return self._open(self._path)
 
     def _receive(self, response: requests.Response, path: Path) -> None:
-        from rich import progress
         from rich.console import Console
+        from rich.progress import Progress
 
         length = response.headers.get("Content-Length", "")
-        bar = progress.Progress(
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            progress.DownloadColumn(),
-            progress.TransferSpeedColumn(),
-            console=Console(stderr=True),
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
+        bar = Progress(console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False)
         with bar, path.open("wb") as file:
-            task = bar.add_task("", total=int(length) if length.isdecimal() else None)
+            task = bar.add_task("Downloading", total=int(length) if length.isdecimal() else None)
             try:
                 for chunk in response.iter_content(2**20):
                     bar.advance(task, file.write(chunk))
@@ -192,6 +160,16 @@ class _Download:
     def _verify(self, path: Path) -> None:
         with detect.parse(self._open(path)) as contents:
             contents.verify()
+
+    def _digest(self, path: Path) -> str:
+        """The SHA-256 if the name promises one, and otherwise the much faster CRC-32."""
+        sha256, crc32 = hashlib.sha256(), 0
+        with closing(self._open(path)) as blob:
+            for chunk in blob.chunks(0, blob.size):
+                if self._hash:
+                    sha256.update(chunk)
+                crc32 = zlib_ng.crc32(chunk, crc32)
+        return sha256.hexdigest() if self._hash else f"{crc32:08x}"
 
     def _open(self, path: Path) -> Blob:
         return Blob(path.open("rb", buffering=0), self._shown)
@@ -209,17 +187,3 @@ def _version_of(response: requests.Response) -> str | None:
     except (KeyError, ValueError, TypeError):
         return None
     return f"{modified.isoformat()} {headers.get('Content-Length')}" if settled else None
-
-
-def _sha256(blob: Blob) -> str:
-    digest = hashlib.sha256()
-    for chunk in blob.chunks(0, blob.size):
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def _crc32(blob: Blob) -> int:
-    checksum = 0
-    for chunk in blob.chunks(0, blob.size):
-        checksum = zlib_ng.crc32(chunk, checksum)
-    return checksum

@@ -11,16 +11,16 @@ from __future__ import annotations
 import gc
 import json
 import os
+import re
 import socket
 import threading
 import time
 import uuid
 import weakref
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptreg._errors import ConfigError, DirectoryBusyError, NotFoundError, StorageError, logger
-from ckptreg._storage.processes import Process
+from ckptreg._storage import processes
 
 if TYPE_CHECKING:
     from ckptreg._storage.store import Store
@@ -37,50 +37,44 @@ _MOST_FAILURES = 10
 _HELD: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True)
-class _Record:
+class _Record(NamedTuple):
     """What a lease file says. One that was caught half written has only the defaults."""
 
     token: str = ""
     directory: str = ""
     host: str = "an unknown machine"
-    process: Process | None = None
+    machine: str = ""
+    pid: int = 0
+    started: str = ""
     beat: float = _BEAT_SECONDS
-    renewed: float | None = None
+    renewed: float = 0.0
+    is_visitor: bool = False
     released: bool = False
 
     @staticmethod
     def parse(data: bytes) -> _Record:
         try:
-            fields = json.loads(data)
-            record = _Record(
-                str(fields["token"]),
-                str(fields["directory"]),
-                str(fields["host"]),
-                Process(*fields["process"]),
-                float(fields["beat"]),
-                float(fields["renewed"]),
-                bool(fields["released"]),
-            )
-        except (ValueError, TypeError, KeyError):
+            record = _Record(**json.loads(data))
+        except (ValueError, TypeError):
             return _Record()
-        return record if record.beat > 0 else _Record()
+        is_valid = list(map(type, record)) == list(map(type, _Record())) and record.beat > 0
+        return record if is_valid else _Record()
 
     def dump(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
+        return json.dumps(self._asdict()).encode()
 
     def is_over(self) -> bool:
         """Whether the holder is known to have finished or died."""
-        if self.released or self.process is None:
+        if self.released or self.machine != processes.machine():
             return self.released
-        if self.process == Process.current():
-            gc.collect()  # A Checkpointer that was dropped unclosed is in a cycle of references.
-            return self.token not in _HELD
-        return self.process.has_ended()
+        if self.pid != os.getpid():
+            return processes.has_ended(self.pid, self.started)
+        gc.collect()  # A Checkpointer that was dropped unclosed is in a cycle of references.
+        return self.token not in _HELD
 
     def age(self) -> float:
         """Beats since the last renewal, by this machine's clock."""
-        return 0 if self.renewed is None else (time.time() - self.renewed) / self.beat
+        return (time.time() - self.renewed) / self.beat
 
 
 class Lease:
@@ -95,24 +89,19 @@ class Lease:
     @property
     def is_held(self) -> bool:
         """Whether this took the lease and has not released it. A forked copy holds nothing."""
-        return self._mine is not None and self._mine.process == Process.current()
+        return self._mine is not None and self._mine.pid == os.getpid()
 
-    def acquire(self, patience: float) -> None:
+    def acquire(self, is_visitor: bool, patience: float) -> None:
         """Take the lease, or check that it is still this one's. Else ``DirectoryBusyError``."""
         if self.is_held:
             with self._mutex:
                 if self._check():
                     return
             self._forget()
-        deadline = time.monotonic() + patience
-        failures = 0
+        deadline, failures = time.monotonic() + patience, 0
         while failures < _MOST_FAILURES:
-            number, record = self._newest()
-            if record and not record.is_over():
-                record = self._outlast(number, record, deadline)
-                if record is None:
-                    continue
-            if self._take(number, record):
+            number, record = self._wait_until_free(is_visitor, deadline)
+            if self._take(number, record, is_visitor):
                 return
             failures = failures + 1 if self._newest() == (number, record) else 0
             time.sleep(0.1 * failures)
@@ -123,10 +112,10 @@ class Lease:
 
     def confirm(self) -> None:
         """Call before each change. It raises if this writer has lost the lease."""
-        if self.is_held:
+        if self._mine and self.is_held:
             # The monotonic clock stops while a machine sleeps, and the other may be set back.
             since = max(now - then for now, then in zip(_clocks(), self._confirmed, strict=True))
-            if self._mine and since > _TRUSTED * self._mine.beat:
+            if since > _TRUSTED * self._mine.beat:
                 self._renew()
 
     def release(self) -> None:
@@ -135,53 +124,52 @@ class Lease:
         with self._mutex:
             try:
                 if self._mine and self._check():
-                    record = replace(self._mine, released=True)
-                    self._store.put(_name(self._number), record.dump())
+                    self._store.put(_name(self._number), self._mine._replace(released=True).dump())
             except (StorageError, DirectoryBusyError) as error:  # It expires, or has passed on.
                 logger.info("The lease was not handed back. %s", error)
             finally:
                 self._forget()
 
-    def is_free(self) -> bool:
-        record = None if self.is_held else self._newest()[1]
-        return record is None or record.is_over()
-
-    def _outlast(self, number: int, record: _Record, deadline: float) -> _Record | None:
-        """Watch another's lease. Return it once it has expired, or None once it has changed."""
-        where, start = self._store.locate(), time.monotonic()
-        busy = DirectoryBusyError(
-            f"Another run, on {record.host}, is writing checkpoints in {where}. Stop it, or give "
-            "this run a directory of its own."
-        )
-        # The holder runs on this machine, and the lease was not copied here from elsewhere.
-        local = record.process and record.process.is_local() and record.directory == str(where)
-        if local and record.age() < _TRUSTED:
-            if start >= deadline:
-                raise busy
+    def _wait_until_free(self, is_visitor: bool, deadline: float) -> tuple[int, _Record | None]:
+        """Watch the lease until it has ended or expired, and give its last number and record."""
+        where = str(self._store.locate())
+        first = seen = self._newest()
+        since, has_logged = time.monotonic(), False
+        while (record := seen[1]) and not record.is_over():
+            unchanged = (time.monotonic() - since) / record.beat
+            if unchanged >= _EXPIRY or (unchanged >= _LEAST_WATCH and record.age() >= _EXPIRY):
+                break
+            # On this machine its clock can be trusted, unless the lease was copied from elsewhere.
+            is_here = record.machine == processes.machine() and record.directory == where
+            is_alive = record.token != "" and (
+                seen != first or (is_here and record.age() < _TRUSTED)
+            )
+            if is_visitor:
+                gives_up = is_alive or record.age() < _EXPIRY
+            else:
+                gives_up = is_alive and not record.is_visitor and time.monotonic() >= deadline
+            if gives_up:
+                raise DirectoryBusyError(
+                    f"Another run, on {record.host}, is writing checkpoints in {where}. Stop it, "
+                    "or give this run a directory of its own."
+                )
+            if not has_logged:
+                logger.warning("Waiting to see whether %s still writes in %s.", record.host, where)
+            has_logged = True
             time.sleep(record.beat / 40)
-            return None
-        logger.warning(
-            "Waiting to see whether the run on %s still writes in %s.", record.host, where
-        )
-        while True:
-            time.sleep(record.beat / 10)
-            watched = (time.monotonic() - start) / record.beat
-            if (now := self._newest()) != (number, record):
-                if now[1] and not now[1].is_over() and time.monotonic() >= deadline:
-                    raise busy
-                return None
-            if watched >= _EXPIRY or (watched >= _LEAST_WATCH and record.age() >= _EXPIRY):
-                return record
+            if (now := self._newest()) != seen:
+                seen, since = now, time.monotonic()
+        return seen
 
-    def _take(self, number: int, previous: _Record | None) -> bool:
+    def _take(self, number: int, previous: _Record | None, is_visitor: bool) -> bool:
         """Try to follow the lease of that number, which was last seen as ``previous``."""
-        where, started = str(self._store.locate()), _clocks()
-        beat = _beat_seconds()
-        host, process = socket.gethostname(), Process.current()
-        mine = _Record(uuid.uuid4().hex, where, host, process, beat, time.time())
+        where, started, beat = str(self._store.locate()), _clocks(), _beat_seconds()
+        process = (socket.gethostname(), *processes.current())
+        mine = _Record(uuid.uuid4().hex, where, *process, beat, time.time(), is_visitor)
         _HELD[mine.token] = self
         try:
-            self._store.put(_name(number + 1), mine.dump(), only_if_new=True)
+            if not self._store.put(_name(number + 1), mine.dump(), only_if_new=True):
+                return False
             # The holder writes and then looks for a successor, and the successor does the reverse.
             # So if a late renewal crosses with this, at least one of the two notices.
             if previous and not previous.released and self._read(number) not in (previous, None):
@@ -191,8 +179,6 @@ class Lease:
             if max(numbers, default=0) > number + 1 or self._read(number + 1) != mine:
                 return False
             self._mine, self._number, self._confirmed = mine, number + 1, started
-        except FileExistsError:
-            return False
         finally:
             if self._mine is not mine:
                 del _HELD[mine.token]
@@ -223,7 +209,7 @@ class Lease:
         with self._mutex:
             started = _clocks()
             if self._mine and self._check():
-                self._mine = replace(self._mine, renewed=time.time())
+                self._mine = self._mine._replace(renewed=time.time())
                 self._store.put(_name(self._number), self._mine.dump())
                 self._check()
                 self._confirmed = started
@@ -232,9 +218,7 @@ class Lease:
         self._mutex, self._stop = threading.RLock(), threading.Event()
         arguments = (weakref.ref(self), self._stop, beat)
         try:
-            threading.Thread(
-                None, Lease._keep_alive, "ckptreg-lease", arguments, daemon=True
-            ).start()
+            threading.Thread(target=Lease._keep_alive, args=arguments, daemon=True).start()
         except RuntimeError:  # Python 3.12 starts no thread at exit.
             logger.debug("The lease is renewed only before each change.")
 
@@ -283,12 +267,7 @@ def _clocks() -> tuple[float, float]:
 
 
 def _beat_seconds() -> float:
-    text = os.environ.get("CKPTREG_LEASE_SECONDS")
-    try:
-        if 0 < (seconds := float(text or _EXPIRY * _BEAT_SECONDS)) < float("inf"):
-            return seconds / _EXPIRY
-        raise ValueError(text)
-    except ValueError:
-        raise ConfigError(
-            f"CKPTREG_LEASE_SECONDS must be a positive number, not {text!r}."
-        ) from None
+    text = os.environ.get("CKPTREG_LEASE_SECONDS") or str(_EXPIRY * _BEAT_SECONDS)
+    if not (re.fullmatch(r"\d*\.?\d+(e-?\d)?", text) and float(text) > 0):
+        raise ConfigError(f"CKPTREG_LEASE_SECONDS must be a positive number, not {text!r}.")
+    return float(text) / _EXPIRY

@@ -8,19 +8,18 @@ import shutil
 import stat
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from ckptreg._errors import CheckpointError, InUseError, StorageError, logger
+from ckptreg._errors import CheckpointError, InUseError, StorageError, tolerating
 from ckptreg._formats.blob import Blob
 from ckptreg._storage import ring
 from ckptreg._storage.lease import Lease
-from ckptreg._storage.lock import DirectoryLock
-from ckptreg._storage.store import LOCK, TEMPORARY, Item, Store
+from ckptreg._storage.lock import NO_SUCH_FEATURE, DirectoryLock
+from ckptreg._storage.store import LOCK, TEMPORARY, Item, Store, temporary_name
 
 if sys.platform != "win32":
     import fcntl
@@ -29,15 +28,7 @@ if sys.platform != "win32":
 _READER_WAIT = 60.0 if sys.platform == "win32" else 1.0  # Seconds.
 _IN_USE = (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 # How a platform or a mount says that it has no such feature, as opposed to failing at it.
-_UNSUPPORTED = (
-    errno.EACCES,
-    errno.EPERM,
-    errno.EINVAL,
-    errno.EBADF,
-    errno.ENOSYS,
-    errno.ENOTSUP,
-    errno.EOPNOTSUPP,
-)
+_UNSUPPORTED = {errno.EACCES, errno.EPERM, errno.EINVAL, *NO_SUCH_FEATURE}
 _shared_item = lru_cache(1024)(Item)  # A long run has thousands of files of a few sizes.
 _WAY_OUT = {
     errno.ENOSPC: "Earlier checkpoints are intact; free some space and save again.",
@@ -80,40 +71,43 @@ class LocalStore(Store):
             return Blob(self.locate(name).open("rb", buffering=0), str(self.locate(name)))
 
     def write(self, name: str, pieces: Iterable[Any], size_hint: int = 0) -> None:
-        with self._doing("write", name), self._replacing(name) as temporary:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-            fd = os.open(temporary, flags, 0o666)
+        path = self.locate(name)
+        # In the run directory itself if possible, where the next writer looks for leftovers.
+        elsewhere = os.path.isabs(name) or name.startswith(TEMPORARY)
+        temporary = (path.parent if elsewhere else self._root) / temporary_name()
+        with self._doing("write", name):
+            _make_folder(path.parent)
             try:
-                ring.write_all(fd, pieces, size_hint)
-                _sync(fd)
-            finally:
-                os.close(fd)
+                with open(
+                    temporary, "xb", buffering=0, opener=partial(os.open, mode=0o666)
+                ) as file:
+                    ring.write_all(file.fileno(), pieces, size_hint)
+                    _sync(file.fileno())
+                self._lease.confirm()
+                _rename(temporary, path)
+            except BaseException:
+                temporary.unlink(missing_ok=True)
+                raise
 
-    def put(self, name: str, data: bytes, *, only_if_new: bool = False) -> None:
+    def put(self, name: str, data: bytes, *, only_if_new: bool = False) -> bool:
         path = self.locate(name)
         with self._doing("write", name):
             path.parent.mkdir(exist_ok=True)
-            try:
-                # Not truncated first, so that it never becomes shorter under a reader.
-                with path.open("xb" if only_if_new else "r+b") as file:
-                    file.write(data.ljust(path.stat().st_size))
-                return
-            except FileExistsError:
-                pass  # Raised below, where it is not taken for a failure of the disk.
-        raise FileExistsError(name)
+            # Not truncated first, so that it never becomes shorter under a reader.
+            with tolerating(errno.EEXIST), path.open("xb" if only_if_new else "r+b") as file:
+                file.write(data.ljust(path.stat().st_size))
+                return True
+        return False
 
     def link(self, name: str, target: str) -> bool:
         with self._doing("link", name):
             self._lease.confirm()
-            temporary = self._temporary(self._root)
-            try:
+            temporary = self.locate(temporary_name())
+            with tolerating(*_UNSUPPORTED, errno.EIO):  # SMB shares refuse with EIO.
                 os.symlink(target, temporary)
-            except OSError as error:
-                if error.errno in (*_UNSUPPORTED, errno.EIO):  # SMB shares say it that way.
-                    return False
-                raise
-            _rename(temporary, self.locate(name))
-        return True
+            if is_linked := temporary.is_symlink():
+                _rename(temporary, self.locate(name))
+        return is_linked
 
     def move_file(self, name: str, new: str) -> None:
         with self._doing("move", name):
@@ -137,17 +131,17 @@ class LocalStore(Store):
 
     def delete(self, name: str) -> None:
         path = self.locate(name)
-        with self._doing("delete", name):
+        with self._doing("delete", name), _reporting_use("delete", path):
             self._lease.confirm()
-            try:
-                if path.is_dir() and not path.is_symlink():
-                    self._delete_folder(path)
-                else:
-                    path.unlink(missing_ok=True)
-            except OSError as error:
-                if error.errno not in _IN_USE:
-                    raise
-                raise _in_use("delete", path, error) from error
+            if path.is_dir() and not path.is_symlink():
+                doomed = self.locate(temporary_name())  # Gone at once, however long the rest takes.
+                os.replace(path, doomed)
+                # NFS keeps a deleted file under another name while a reader on this machine has
+                # it open. The next writer clears away what is left.
+                with tolerating(errno.ENOTEMPTY, errno.EBUSY):
+                    shutil.rmtree(doomed)
+            else:
+                path.unlink(missing_ok=True)
 
     def claim(self, take_over: Callable[[], None] | None) -> None:
         with self._doing("write in", ""):
@@ -157,51 +151,20 @@ class LocalStore(Store):
     def release(self) -> None:
         self._lock.release()
 
-    def is_free(self) -> bool:
-        with self._doing("lock", ""):
-            return os.access(self._root, os.W_OK) and self._lock.is_free()
-
-    def _delete_folder(self, path: Path) -> None:
-        doomed = self._temporary(self._root)  # Gone at once, however long the rest takes.
-        os.replace(path, doomed)
-        try:
-            shutil.rmtree(doomed)
-        except OSError as error:
-            # NFS keeps a deleted file under another name while a reader on this machine has it.
-            if error.errno not in (errno.ENOTEMPTY, errno.EBUSY):
-                raise
-            logger.info("%s is in use, so the next writer will clear it away.", doomed)
+    def is_writable(self) -> bool:
+        return os.access(self._root, os.W_OK)
 
     @contextmanager
-    def _replacing(self, name: str) -> Iterator[Path]:
-        path = self.locate(name)
-        _make_folder(path.parent)
-        # In the run directory itself if possible, where the next writer looks for leftovers.
-        elsewhere = os.path.isabs(name) or name.startswith(TEMPORARY)
-        temporary = self._temporary(path.parent if elsewhere else self._root)
+    def _doing(self, verb: str, name: str) -> Iterator[None]:
         try:
-            yield temporary
-            self._lease.confirm()
-            _rename(temporary, path)
-        except BaseException:
-            temporary.unlink(missing_ok=True)
+            yield
+        except CheckpointError:
             raise
-
-    def _temporary(self, folder: Path) -> Path:
-        return folder / f"{TEMPORARY}{uuid.uuid4().hex}"
-
-    def _doing(self, verb: str, name: str) -> AbstractContextManager[None]:
-        return _translated(f"Could not {verb} {self.locate(name)}")
-
-
-@contextmanager
-def _translated(what: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except OSError as error:
-        raise StorageError.of(what, error, _WAY_OUT.get(error.errno or 0, "")) from error
+        except OSError as error:
+            way_out = _WAY_OUT.get(error.errno or 0, "")
+            raise StorageError.of(
+                f"Could not {verb} {self.locate(name)}", error, way_out
+            ) from error
 
 
 def _item(entry: os.DirEntry[str]) -> Item | None:
@@ -221,27 +184,28 @@ def _item(entry: os.DirEntry[str]) -> Item | None:
 
 def _rename(path: Path, new: Path) -> None:
     deadline = time.monotonic() + _READER_WAIT
-    while True:
-        try:
+    while time.monotonic() < deadline:
+        with tolerating(*_IN_USE):
             os.replace(path, new)
             break
-        except OSError as error:
-            if error.errno not in _IN_USE:
-                raise
-            if time.monotonic() >= deadline:
-                raise _in_use("replace", new, error) from error
         time.sleep(0.05)
+    else:
+        with _reporting_use("replace", new):
+            os.replace(path, new)
     for folder in dict.fromkeys([new.parent, path.parent]):
         _sync_folder(folder)
 
 
-def _in_use(verb: str, path: Path, cause: OSError) -> InUseError:
-    error = InUseError(
-        f"Could not {verb} {path}: {cause.strerror}. Close any program that has it open, and "
-        "check its permissions."
-    )
-    error.errno = cause.errno
-    return error
+@contextmanager
+def _reporting_use(verb: str, path: Path) -> Iterator[None]:
+    """Raise ``InUseError`` for a refusal that another program's open file may have caused."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _IN_USE:
+            raise
+        way_out = "Close any program that has it open, and check its permissions."
+        raise InUseError.of(f"Could not {verb} {path}", error, way_out) from error
 
 
 def _make_folder(path: Path) -> None:
@@ -254,23 +218,17 @@ def _make_folder(path: Path) -> None:
 def _sync(fd: int) -> None:
     """On macOS, fsync leaves the data in the drive's cache, and F_FULLFSYNC flushes that too."""
     if sys.platform != "win32" and (full := getattr(fcntl, "F_FULLFSYNC", None)):
-        try:
+        with tolerating(*_UNSUPPORTED, errno.ENOTTY):  # A network share may refuse it.
             fcntl.fcntl(fd, full)
             return
-        except OSError as error:
-            if error.errno not in (*_UNSUPPORTED, errno.ENOTTY):  # As on a network share.
-                raise
     os.fsync(fd)
 
 
 def _sync_folder(path: Path) -> None:
     """Make a rename durable. Windows and some mounts cannot, and do not need to."""
-    try:
+    with tolerating(*_UNSUPPORTED):
         fd = os.open(path, os.O_RDONLY)
         try:
             _sync(fd)
         finally:
             os.close(fd)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED and not isinstance(error, PermissionError):
-            raise

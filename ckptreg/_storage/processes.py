@@ -7,52 +7,43 @@ import socket
 import uuid
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 
-class Process(NamedTuple):
-    """A process id means something only on its ``machine``, and is reused, hence ``started``."""
+def current() -> tuple[str, int, str]:
+    """The machine, this process's id there, and its start time, since ids are used again."""
+    return machine(), os.getpid(), _status(os.getpid())[1]
 
-    machine: str
-    pid: int
-    started: str | None
 
-    @staticmethod
-    def current() -> Process:
-        return _described(os.getpid())
+def machine() -> str:
+    """A name that two processes share only if each can see the other's id."""
+    return _machine_of(os.getpid())
 
-    def is_local(self) -> bool:
-        return self.machine == Process.current().machine
 
-    def has_ended(self) -> bool:
-        """True only if that is certain, which takes Linux and the same machine."""
-        if not self.is_local() or self.started is None:
-            return False
-        try:
-            os.kill(self.pid, 0)  # Sends nothing. /proc alone would not do: it can hide processes.
-        except ProcessLookupError:
-            return True
-        except PermissionError:
-            pass  # It exists, and is another user's.
-        status = _status(self.pid)
-        return status is not None and (status[0] in "ZX" or status[1] != self.started)
+def has_ended(pid: int, started: str) -> bool:
+    """Whether a process on this machine has certainly ended."""
+    try:
+        os.kill(pid, 0)  # Sends nothing. /proc alone would not do, since it can hide processes.
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass  # It exists, and is another user's.
+    state, now_started = _status(pid)
+    return state in ("Z", "X") or now_started not in (started, "")
 
 
 @cache
-def _described(pid: int) -> Process:
+def _machine_of(pid: int) -> str:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        machine = f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:  # No other process can be recognized as being on this machine.
-        return Process(uuid.uuid4().hex, pid, None)
-    status = _status(pid)
-    return Process(machine, pid, status and status[1])
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:  # Outside Linux, no other process is recognized as being on this machine.
+        return uuid.uuid4().hex
 
 
-def _status(pid: int) -> tuple[str, str] | None:
+def _status(pid: int) -> tuple[str, str]:
     """A process's state and start time, which are fields 3 and 22 in proc_pid_stat(5)."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
     except OSError:
-        return None
+        return "", ""
     return fields[0], fields[19]

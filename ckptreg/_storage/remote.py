@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import inspect
 import io
-import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from functools import cached_property
-from typing import Any
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import fsspec
 from fsspec.core import split_protocol, url_to_fs
@@ -25,9 +23,15 @@ from ckptreg._formats.limits import MalformedError
 from ckptreg._formats.sharded import MANIFEST
 from ckptreg._secrets import scrub
 from ckptreg._storage.lease import Lease
-from ckptreg._storage.store import LOCK, TEMPORARY, Item, Store
+from ckptreg._storage.store import TEMPORARY, Item, Store, temporary_name
 
+T = TypeVar("T")
+
+# HDFS cannot rename over a file, so the old one first takes a name with this prefix. Until the new
+# one is in place, it is listed and read under its own name.
+_OLD = ".ckptreg-old-"
 _OBJECT_STORES = {"s3", "gs", "az", "oss"}
+_LEAST_REQUEST = 2**18
 _PART = 2**23
 _COPY_PART = 50 * 2**20  # s3fs's own, with which it runs out of parts at 488 GiB.
 _MAX_PARTS = 9000  # S3 takes 10,000.
@@ -53,6 +57,7 @@ class RemoteStore(Store):
         self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
         declared = getattr(self._fs, "is_object_store", False)  # By an adapter's own file system.
         self._is_object_store = declared is True or bool(self._protocols & _OBJECT_STORES)
+        self._renames = type(self._fs).mv is not AbstractFileSystem.mv and not self._is_object_store
 
     def locate(self, name: str = "") -> str:
         return f"{self._url}/{name}".rstrip("/")
@@ -64,30 +69,33 @@ class RemoteStore(Store):
                 found = self._fs.ls(self._path(folder), detail=True)
         except NotFoundError:
             return {}
-        return {
-            path.rpartition("/")[2]: Item(0, True)
-            if entry["type"] == "directory"
-            else Item(entry["size"])
-            for entry in found
-            if (path := entry["name"].strip("/")) != self._path(folder).strip("/")
-        }
+        items: dict[str, Item] = {}
+        for entry in found:
+            if (path := entry["name"].strip("/")) != self._path(folder).strip("/"):
+                name, is_folder = path.rpartition("/")[2], entry["type"] == "directory"
+                item = Item(0 if is_folder else entry["size"], is_folder)
+                if name.startswith(_OLD):
+                    items.setdefault(name.removeprefix(_OLD), item)
+                else:
+                    items[name] = item
+        return items
 
     def is_folder(self, name: str) -> bool:
         return bool(self._info(name)["type"] == "directory")
 
     def open(self, name: str) -> Blob:
-        return Blob(io.BufferedReader(_Reader(self, name), 2**18), self.locate(name), 2**24)
+        return _RemoteBlob(self, name)
 
     def read(self, name: str) -> bytes:
         with self._doing("read", name):  # In one request, which no writer can come between.
-            return bytes(self._fs.cat_file(self._path(name)))
+            return bytes(self._at(name, self._fs.cat_file))
 
     def write(self, name: str, pieces: Iterable[Any], size_hint: int = 0) -> None:
         with self._doing("write", name):
             self._make_parent(name)
             if self._uploads_are_atomic:
                 return self._upload(name, pieces, size_hint)
-            temporary = f"{TEMPORARY}{uuid.uuid4().hex}"
+            temporary = temporary_name()
             try:
                 self._upload(temporary, pieces, size_hint)
                 return self._rename(temporary, name)
@@ -96,18 +104,14 @@ class RemoteStore(Store):
                     self._remove(temporary)
                 raise
 
-    def put(self, name: str, data: bytes, *, only_if_new: bool = False) -> None:
-        path = self._path(name)
+    def put(self, name: str, data: bytes, *, only_if_new: bool = False) -> bool:
         with self._doing("write", name):
             self._make_parent(name)
             if only_if_new:
-                taken = not self._create(path, data)
-            else:
-                taken = False
-                with self._fs.open(path, "wb", **self._write_options) as file:
-                    file.write(data)
-        if taken:
-            raise FileExistsError(name)
+                return self._create(self._path(name), data)
+            with self._fs.open(self._path(name), "wb", **self._write_options) as file:
+                file.write(data)
+        return True
 
     def link(self, name: str, target: str) -> bool:
         return False
@@ -134,6 +138,8 @@ class RemoteStore(Store):
 
     def delete(self, name: str) -> None:
         self._lease.confirm()
+        if self._renames:
+            self._remove(_old(name))
         parts = self.list(name)
         for part in sorted(parts, key=lambda part: part != MANIFEST):
             (self.delete if parts[part].folder else self._remove)(f"{name}/{part}")
@@ -141,15 +147,12 @@ class RemoteStore(Store):
             self._remove(name)
 
     def claim(self, take_over: Callable[[], None] | None) -> None:
-        first = not self._lease.is_held
-        self._lease.acquire(self.patience)
-        if first:  # A writer from before there were leases stops when it finds this file changed.
-            self.put(LOCK, b"leased")
+        self._lease.acquire(take_over is None, self.patience)
 
     def release(self) -> None:
         self._lease.release()
 
-    def is_free(self) -> bool:
+    def is_writable(self) -> bool:
         return self._lease.is_held  # Nothing else shows that the credentials allow writing.
 
     @cached_property
@@ -194,8 +197,13 @@ class RemoteStore(Store):
         old_path, new_path = self._path(name), self._path(new)
         if "gs" in self._protocols:
             self._fs.mv_file(old_path, new_path)
-        elif type(self._fs).mv is not AbstractFileSystem.mv:
-            self._fs.mv(old_path, new_path)
+        elif self._renames:
+            if self._fs.isfile(new_path):
+                self._remove(_old(new))
+                self._fs.mv(new_path, self._path(_old(new)))
+            self._at(name, lambda path: self._fs.mv(path, new_path))
+            self._remove(_old(name))
+            self._remove(_old(new))
         else:  # The driver has no rename, and fsspec's stand-in would read "[" as a pattern.
             try:
                 self._fs.cp_file(old_path, new_path)
@@ -241,7 +249,14 @@ class RemoteStore(Store):
     def _info(self, name: str) -> dict[str, Any]:
         with self._doing("open", name):
             self._fs.invalidate_cache()
-            return dict(self._fs.info(self._path(name)))
+            return dict(self._at(name, self._fs.info))
+
+    def _at(self, name: str, call: Callable[[str], T]) -> T:
+        """Make a call with a file's path, or with that of the old version which stands for it."""
+        for place in [name, _old(name)] if self._renames else []:
+            with suppress(FileNotFoundError):
+                return call(self._path(place))
+        return call(self._path(name))  # A live writer may have just finished replacing it.
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
@@ -260,66 +275,63 @@ class RemoteStore(Store):
             raise kind(f"Could not {verb} {self.locate(name)}: {text}") from None
 
 
-class _Reader(io.RawIOBase):
+class _RemoteBlob(Blob):
     """One version of a file. Once that is deleted or replaced, a read raises ``NotFoundError``.
 
     Most drivers fetch each range by name, so they would mix the bytes of two versions.
     """
 
+    chunk_size = 2**24
+
     def __init__(self, store: RemoteStore, name: str) -> None:
-        self._store, self._name, self._position = store, name, 0
-        self._file: Any = None
+        self._store, self._name = store, name
+        self._last = (0, b"")  # The offset and the bytes of the last request.
         with store._doing("open", name):
             store._fs.invalidate_cache()
-            file = store._fs.open(store._path(name), "rb", cache_type="none")
+            file = store._at(name, partial(store._fs.open, mode="rb", cache_type="none"))
             by_name = isinstance(file, AbstractBufferedFile)
             self._info = dict(file.details) if by_name else store._info(name)
-            # memory:// gives all readers one object, with one position.
-            self._file = io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else file
-            self._file.seek(0, os.SEEK_END)
-            self._size: int = self._file.tell()
+            if isinstance(file, io.BytesIO):  # memory:// gives all readers one object.
+                file = io.BytesIO(file.getvalue())
+            super().__init__(file, store.locate(name))
         # s3fs names the version in each request, so S3 itself refuses one that is out of date.
         self._may_mix = by_name and "s3" not in store._protocols
 
-    def readable(self) -> bool:
-        return True
+    def read_into(self, offset: int, view: memoryview) -> None:
+        self.check(offset, len(view))
+        start, data = self._last
+        if not start <= offset <= start + len(data) - len(view):
+            size = min(max(len(view), _LEAST_REQUEST), self.size - offset)
+            start, data = self._last = offset, self._request(offset, size)
+        view[:] = memoryview(data)[offset - start :][: len(view)]
 
-    def seekable(self) -> bool:
-        return True
+    def close(self) -> None:
+        with self._store._doing("close", self._name):
+            self.file.close()
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, view: Any) -> int:
-        wanted = max(0, min(len(view), self._size - self._position))
+    def _request(self, offset: int, size: int) -> bytes:
         try:
-            with self._store._doing("read", self._name):
-                self._file.seek(self._position)
-                data = self._file.read(wanted)
+            with self._lock, self._store._doing("read", self._name):
+                self.file.seek(offset)
+                data: bytes = self.file.read(size)
         except StorageError:
             self._check_version()
             raise
-        if self._may_mix or len(data) != wanted:
+        if self._may_mix or len(data) != size:
             self._check_version()
-        if len(data) > wanted:
-            raise StorageError(f"The server of {self._store.locate(self._name)} ignores ranges.")
-        view[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def close(self) -> None:
-        file, self._file = self._file, None
-        super().close()
-        if file is not None:
-            with self._store._doing("close", self._name):
-                file.close()
+        if len(data) != size:
+            raise StorageError(f"The server of {self.name} sent {len(data)} bytes, not {size}.")
+        return data
 
     def _check_version(self) -> None:
         now = self._store._info(self._name)
         if any(now.get(key) != self._info.get(key) for key in _VERSION):
-            where = self._store.locate(self._name)
-            raise NotFoundError(f"{where} was replaced while it was read. Read it again.") from None
+            raise NotFoundError(f"{self.name} was replaced while it was read. Read it again.")
+
+
+def _old(name: str) -> str:
+    folder, slash, file = name.rpartition("/")
+    return f"{folder}{slash}{_OLD}{file}"
 
 
 @contextmanager

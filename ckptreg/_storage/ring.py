@@ -7,10 +7,14 @@ import errno
 import mmap
 import os
 import sys
-import threading
-from collections.abc import Iterable
-from queue import SimpleQueue
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
+from itertools import cycle
 from typing import Any
+
+from ckptreg._errors import tolerating
+from ckptreg._formats import threads
 
 if sys.platform == "linux":
     import fcntl
@@ -23,134 +27,77 @@ _REFUSED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 
 def write_all(fd: int, pieces: Iterable[Any], size_hint: int) -> None:
     """Write the pieces to a new file. ``size_hint`` is about their total; syncing is not done."""
-    if size_hint < _BUFFER:
+    if size_hint < _BUFFER or sys.platform != "linux":
         with open(fd, "wb", buffering=2**20, closefd=False) as file:
             file.writelines(pieces)
         return
-    if _set_direct(fd, True):
-        _reserve(fd, size_hint)
-    ring = _Ring(fd)
+    buffers = [mmap.mmap(-1, _BUFFER, flags=mmap.MAP_PRIVATE) for _ in range(_BUFFERS)]
+    writes: deque[Future[None]] = deque()
+    size, last = 0, None
     try:
-        size = ring.fill(pieces)
+        _advise(buffers, mmap.MADV_HUGEPAGE)
+        # open(2) forbids direct I/O from memory that a fork copies, and data loaders fork during
+        # background saves. Shared memory would do too, but it has no huge pages.
+        if _advise(buffers, mmap.MADV_DONTFORK) and _set_direct(fd, True):
+            _reserve(fd, size_hint)
+        for buffer, used in _filled(buffers, pieces):
+            size += used
+            # With its own descriptor, a write that outlives a Ctrl-C cannot reach another file.
+            last = threads.start(_write_after, last, os.dup(fd), buffer[: used + -used % _BLOCK])
+            writes.append(last)
+            if len(writes) == _BUFFERS:  # The oldest write has the buffer that is filled next.
+                writes.popleft().result()
+        writes[-1].result()
     finally:
-        ring.finish()
+        wait(writes)
+        _advise(buffers, mmap.MADV_DOFORK)  # A traceback may keep them, and a child must find them.
     os.ftruncate(fd, size)  # Both the reservation and the last, whole block went past the end.
 
 
-class _Ring:
-    # A bare thread, since executors refuse work at exit, just when a last save must finish.
-
-    def __init__(self, fd: int) -> None:
-        # Its own, so that a Ctrl-C in `finish` cannot leave it writing to a number that is reused.
-        self._fd = os.dup(fd)
-        self._error: BaseException | None = None
-        self._empty: SimpleQueue[memoryview] = SimpleQueue()
-        self._full: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
-        self._buffers = [_aligned_buffer() for _ in range(_BUFFERS)]
-        for buffer in self._buffers:
-            # open(2) forbids direct I/O from memory that a fork copies, and data loaders fork
-            # during background saves. Shared memory would do too, but it has no huge pages.
-            if not _advise(buffer, "MADV_DONTFORK"):
-                _set_direct(fd, False)
-            self._empty.put(memoryview(buffer))
-        self._thread: threading.Thread | None = threading.Thread(
-            target=self._drain,
-            name="ckptreg-disk",
-            daemon=True,  # Or a Ctrl-C before `finish` is in force would hang the exit.
-        )
-        try:
-            self._thread.start()
-        except RuntimeError:  # Python 3.12 starts no thread at exit. Slower, but the same bytes.
-            self._thread = None
-
-    def fill(self, pieces: Iterable[Any]) -> int:
-        buffer, used, total = self._empty.get(), 0, 0
-        for piece in pieces:
-            rest = memoryview(piece)
-            total += len(rest)
-            while used + len(rest) >= _BUFFER:
-                buffer[used:], rest = rest[: _BUFFER - used], rest[_BUFFER - used :]
-                self._hand_over(buffer, _BUFFER)
-                buffer, used = self._empty.get(), 0
-                if self._error:
-                    return total
-            buffer[used : used + len(rest)] = rest
-            used += len(rest)
-        self._hand_over(buffer, used + -used % _BLOCK)
-        return total
-
-    def finish(self) -> None:
-        if self._thread:
-            self._full.put(None)
-            self._thread.join()
-        os.close(self._fd)
-        for buffer in self._buffers:  # A traceback may keep them, and a child must find them there.
-            _advise(buffer, "MADV_DOFORK")
-        if self._error:
-            raise self._error
-
-    def _hand_over(self, buffer: memoryview, size: int) -> None:
-        if self._thread:
-            self._full.put((buffer, size))
-        else:
-            self._flush(buffer, size)
-
-    def _drain(self) -> None:
-        while job := self._full.get():
-            self._flush(*job)
-
-    def _flush(self, buffer: memoryview, size: int) -> None:
-        try:
-            if not self._error:
-                _write(self._fd, buffer[:size])
-        except BaseException as error:  # `finish` raises it in the saving thread.
-            self._error = error
-        self._empty.put(buffer)
+def _filled(buffers: list[mmap.mmap], pieces: Iterable[Any]) -> Iterator[tuple[memoryview, int]]:
+    """Copy the pieces into the buffers in turn, and give each with the number of bytes in it."""
+    ring = cycle(memoryview(buffer) for buffer in buffers)
+    buffer, used = next(ring), 0
+    for piece in pieces:
+        rest = memoryview(piece)
+        while used + len(rest) >= _BUFFER:
+            buffer[used:], rest = rest[: _BUFFER - used], rest[_BUFFER - used :]
+            yield buffer, _BUFFER
+            buffer, used = next(ring), 0
+        buffer[used : used + len(rest)] = rest
+        used += len(rest)
+    yield buffer, used
 
 
-def _aligned_buffer() -> mmap.mmap:
-    if sys.platform != "linux":
-        return mmap.mmap(-1, _BUFFER)
-    buffer = mmap.mmap(-1, _BUFFER, flags=mmap.MAP_PRIVATE)
-    _advise(buffer, "MADV_HUGEPAGE")
-    return buffer
+def _write_after(previous: Future[None] | None, fd: int, view: memoryview) -> None:
+    """Append to a file once the previous write has succeeded, and close the descriptor."""
+    with open(fd, "wb", buffering=0):
+        if previous:
+            previous.result()
+        while len(view):
+            try:
+                view = view[os.write(fd, view) :]
+            except OSError as error:
+                # Some file systems take the flag for direct I/O, and refuse only the write.
+                if error.errno not in _REFUSED or not _set_direct(fd, False):
+                    raise
 
 
-def _advise(buffer: mmap.mmap, advice: str) -> bool:
-    """Give Linux advice about a buffer, and say whether it was taken."""
-    if sys.platform != "linux":
-        return False
-    try:
-        buffer.madvise(getattr(mmap, advice))
-    except OSError as error:
-        if error.errno not in _REFUSED:
-            raise
-        return False
-    return True
-
-
-def _write(fd: int, view: memoryview) -> None:
-    while len(view):
-        try:
-            view = view[os.write(fd, view) :]
-        except OSError as error:
-            # Some file systems take the flag, and refuse only the write.
-            if error.errno not in _REFUSED or not _set_direct(fd, False):
-                raise
+def _advise(buffers: list[mmap.mmap], advice: int) -> bool:
+    """Give Linux advice about the buffers, and say whether it was taken."""
+    with tolerating(*_REFUSED):
+        for buffer in buffers:
+            buffer.madvise(advice)
+        return True
+    return False
 
 
 def _set_direct(fd: int, wanted: bool) -> bool:
     """Switch direct I/O on or off, and say whether that changed anything."""
-    if sys.platform != "linux" or not hasattr(os, "O_DIRECT"):
-        return False
-    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT if wanted else flags & ~os.O_DIRECT)
-    except OSError as error:
-        if error.errno not in _REFUSED:
-            raise
-        return False
-    return bool(flags & os.O_DIRECT) != wanted
+    flags, direct = fcntl.fcntl(fd, fcntl.F_GETFL), getattr(os, "O_DIRECT", 0)
+    with tolerating(*_REFUSED):
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | direct if wanted else flags & ~direct)
+    return fcntl.fcntl(fd, fcntl.F_GETFL) != flags
 
 
 def _reserve(fd: int, size: int) -> None:

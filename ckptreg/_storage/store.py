@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
@@ -96,20 +97,21 @@ class Store(ABC):
         """Become, or check that this still is, the one writer; else ``DirectoryBusyError``.
 
         ``take_over`` is called if a newer writer in this process claims the directory. None marks
-        a visitor, such as a tool: it displaces no live writer, and none displaces it.
+        a visitor, such as a tool. A visitor is refused at once if another has the directory, and a
+        run waits for a visitor, however long it stays.
         """
 
     @abstractmethod
     def release(self) -> None: ...
 
     @abstractmethod
-    def is_free(self) -> bool:
-        """Whether the directory is known to be writable, and to have no other writer."""
+    def is_writable(self) -> bool:
+        """Whether this process is known to have the right to change the directory."""
 
-    def put(self, name: str, data: bytes, *, only_if_new: bool = False) -> None:
+    def put(self, name: str, data: bytes, *, only_if_new: bool = False) -> bool:
         """Write a lease's small file, with no promise that it appears whole.
 
-        With ``only_if_new``, raise ``FileExistsError`` if there is a file of that name.
+        With ``only_if_new``, give False and write nothing if there is a file of that name.
         """
         raise NotImplementedError
 
@@ -173,3 +175,8 @@ class Store(ABC):
         for stale in self.list(folder).keys() - set(parts):
             if stale.endswith(".distcp"):
                 self.delete(f"{folder}/{stale}")
+
+
+def temporary_name() -> str:
+    """A new name for something unfinished, which the next writer clears away."""
+    return f"{TEMPORARY}{uuid.uuid4().hex}"

@@ -420,3 +420,12 @@ def test_importing_ckptreg_imports_neither_torch_nor_a_plugin():
     imported = set(python(code).stdout.split())
     assert "ckptreg" in imported
     assert not imported & {"torch", "numpy", "mmengine", "mmcv", "ckptreg_swin", "fsspec"}
+
+
+def test_a_file_cut_short_is_damaged_also_while_the_caller_handles_another_error(tmp_path):
+    (tmp_path / "x.pth").write_bytes(b"PK")
+    try:
+        ckptreg.read(tmp_path / "absent.pth")
+    except FileNotFoundError:
+        with pytest.raises(ckptreg.CorruptCheckpointError, match="cut short"):
+            ckptreg.read(tmp_path / "x.pth")

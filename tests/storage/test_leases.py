@@ -139,7 +139,7 @@ def test_a_writer_that_was_suspended_in_a_write_changes_nothing_afterwards(direc
     wait_until_stopped(pid := on_another_machine(suspended, 0.3))
     try:
         successor = store_at(directory)
-        successor.claim(None)
+        successor.claim(lambda: None)
         successor.write("a", [b"new"])
     finally:
         os.kill(pid, signal.SIGCONT)
@@ -190,6 +190,43 @@ def test_a_run_whose_directory_was_moved_can_claim_the_name_again(directory, tmp
     with pytest.raises(ckptreg.DirectoryBusyError):
         store_at(f"{directory}/run").claim(None)
     store.release()
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_first_save_waits_for_a_visitor_in_another_process(elsewhere, directory):
+    def visit():
+        store = store_at(directory)
+        store.claim(None)
+        os.write(tell, b".")
+        time.sleep(0.4)  # Past a renewal, which shows that it is alive.
+        store.write("visited", [])
+        store.release()
+
+    told, tell = os.pipe()
+    pid = on_another_machine(visit, 1.5) if elsewhere else fork(visit)
+    os.read(told, 1)
+    with Run(directory) as run:
+        run.save(0)
+        assert "visited" in store_at(directory).list()
+    assert outcome(pid) == 0
+    for fd in (told, tell):
+        os.close(fd)
+
+
+def test_a_visitor_does_not_wait_for_a_run_on_another_machine(directory, monkeypatch):
+    def live():
+        (run := Run(directory)).save(0)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        run.ckpt.close()
+
+    wait_until_stopped(pid := on_another_machine(live, 60))
+    monkeypatch.setattr(time, "sleep", pytest.fail)
+    try:
+        with pytest.raises(ckptreg.DirectoryBusyError, match="node-b"):
+            store_at(directory).claim(None)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert outcome(pid) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,23 @@
 """One contract, kept by a disk and by every kind of URL."""
 
+import itertools
+import os
+import signal
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 
 import ckptreg
 from ckptreg._storage.sources import store_at
-from support import emulators
+from support import emulators, faults
 from support.clocks import skipped_sleeps
-from support.faults import BEST, LAST
+from support.faults import BEST, LAST, Run, fork, outcome
 
 KINDS = ["disk", "memory"]
 KINDS += [pytest.param(kind, marks=pytest.mark.slow) for kind in ("hdfs", "s3", "gcs", "azure")]
@@ -45,13 +50,13 @@ def service(request, tmp_path_factory):
             yield Place("gs://runs" if request.param == "gcs" else "az://runs", options)
     elif request.param == "hdfs":
         from fsspec.implementations.arrow import ArrowFSWrapper
-        from pyarrow.fs import LocalFileSystem
+        from pyarrow import fs
 
         class Arrow(ArrowFSWrapper):
             """What hdfs:// is, with pyarrow's client for a disk in place of that for Hadoop."""
 
             def __init__(self, **options):
-                super().__init__(LocalFileSystem(), **options)
+                super().__init__(fs.LocalFileSystem(), **options)
 
         fsspec.register_implementation("arrow", Arrow, clobber=True)
         yield Place(f"arrow://{folder}", {})
@@ -173,7 +178,61 @@ def test_only_one_creates_a_file(place):
         pytest.skip("this emulator ignores conditions")
     store = place.store()
     store.write("first", [])
-    store.put("folder/a", b"mine", only_if_new=True)
-    with pytest.raises(FileExistsError):
-        store.put("folder/a", b"theirs", only_if_new=True)
+    assert store.put("folder/a", b"mine", only_if_new=True)
+    assert not store.put("folder/a", b"theirs", only_if_new=True)
     assert store.read("folder/a") == b"mine"
+
+
+def test_a_first_save_waits_for_a_visitor_in_another_thread(place, monkeypatch):
+    monkeypatch.setenv("CKPTREG_LEASE_SECONDS", "12")
+    (run, model), visitor = place.run(), place.store()
+    visitor.claim(None)
+    (leaving := threading.Timer(0.2, visitor.release)).start()
+    with run, nullcontext() if "://" in place.url else skipped_sleeps():
+        save(run, model, 0)
+    leaving.join()
+    assert place.visible() == ["latest.pth", "step_0.pth"]
+
+
+def test_a_kill_while_hdfs_replaces_a_file_loses_nothing(tmp_path):
+    """pyarrow's client for HDFS deletes the file that a rename would replace."""
+
+    class Hadoop(LocalFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("hadoop://"))
+
+        def mv(self, old, new):
+            strike()
+            if os.path.exists(old) and os.path.exists(new):
+                os.unlink(new)
+            strike()
+            os.rename(old, new)
+
+    def strike():
+        if next(calls) == moment:
+            faults.die()
+
+    def save_again():
+        run = Run(url)
+        run.resume()
+        run.save(0, value=7)
+
+    fsspec.register_implementation("hadoop", Hadoop, clobber=True)
+    found = set()
+    for moment in itertools.count():
+        url, calls = f"hadoop://{tmp_path}/{moment}", itertools.repeat(None)
+        with Run(url) as run:
+            run.save(0, value=5)
+        calls = itertools.count()
+        status = outcome(fork(save_again))
+        assert status in (0, -signal.SIGKILL)
+        calls = itertools.repeat(None)
+        with Run(url) as run:
+            found.add(run.resume(f"{url}/step_0.pth"))
+            assert ".ckptreg.json" in store_at(url).list()
+            run.save(0)
+        assert not list((tmp_path / str(moment)).glob(".ckptreg-old-step*"))
+        if status == 0:
+            break
+    assert found == {(0, 5), (0, 7)}
