@@ -28,8 +28,8 @@ from ckptreg._storage.store import TEMPORARY, Item, Store, temporary_name
 T = TypeVar("T")
 
 # HDFS cannot rename over a file, so the old one first takes a name with this prefix. Until the new
-# one is in place, it is listed and read under its own name.
-_OLD = ".ckptreg-old-"
+# one is in place, it is listed and read under its own name. After that it is a leftover.
+_OLD = f"{TEMPORARY}old-"
 _OBJECT_STORES = {"s3", "gs", "az", "oss"}
 _LEAST_REQUEST = 2**18
 _PART = 2**23
@@ -73,11 +73,9 @@ class RemoteStore(Store):
         for entry in found:
             if (path := entry["name"].strip("/")) != self._path(folder).strip("/"):
                 name, is_folder = path.rpartition("/")[2], entry["type"] == "directory"
-                item = Item(0 if is_folder else entry["size"], is_folder)
-                if name.startswith(_OLD):
-                    items.setdefault(name.removeprefix(_OLD), item)
-                else:
-                    items[name] = item
+                items[name] = Item(0 if is_folder else entry["size"], is_folder)
+        for old in [name for name in items if name.removeprefix(_OLD) not in items]:
+            items[old.removeprefix(_OLD)] = items.pop(old)
         return items
 
     def is_folder(self, name: str) -> bool:

@@ -194,6 +194,7 @@ def test_a_first_save_waits_for_a_visitor_in_another_thread(place, monkeypatch):
     assert place.visible() == ["latest.pth", "step_0.pth"]
 
 
+@pytest.mark.slow
 def test_a_kill_while_hdfs_replaces_a_file_loses_nothing(tmp_path):
     """pyarrow's client for HDFS deletes the file that a rename would replace."""
 
@@ -229,10 +230,11 @@ def test_a_kill_while_hdfs_replaces_a_file_loses_nothing(tmp_path):
         assert status in (0, -signal.SIGKILL)
         calls = itertools.repeat(None)
         with Run(url) as run:
-            found.add(run.resume(f"{url}/step_0.pth"))
+            found.add(faults.value_in(f"{url}/step_0.pth"))
             assert ".ckptreg.json" in store_at(url).list()
-            run.save(0)
-        assert not list((tmp_path / str(moment)).glob(".ckptreg-old-step*"))
+            assert run.resume()[0] == 0
+            run.save(1)
+        assert not list((tmp_path / str(moment)).glob(".ckptreg-tmp-*"))
         if status == 0:
             break
-    assert found == {(0, 5), (0, 7)}
+    assert found == {5, 7}
