@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -63,6 +63,12 @@ class RemoteStore(Store):
         return f"{self._url}/{name}".rstrip("/")
 
     def list(self, folder: str = "") -> dict[str, Item]:
+        items = self._listed(folder)
+        for name in _half_replaced(items):
+            items[name] = items.pop(_old(name))
+        return items
+
+    def _listed(self, folder: str) -> dict[str, Item]:
         try:
             with self._doing("list", folder):
                 self._fs.invalidate_cache()
@@ -74,8 +80,6 @@ class RemoteStore(Store):
             if (path := entry["name"].strip("/")) != self._path(folder).strip("/"):
                 name, is_folder = path.rpartition("/")[2], entry["type"] == "directory"
                 items[name] = Item(0 if is_folder else entry["size"], is_folder)
-        for old in [name for name in items if name.removeprefix(_OLD) not in items]:
-            items[old.removeprefix(_OLD)] = items.pop(old)
         return items
 
     def is_folder(self, name: str) -> bool:
@@ -145,7 +149,10 @@ class RemoteStore(Store):
             self._remove(name)
 
     def claim(self, take_over: Callable[[], None] | None) -> None:
+        is_new = not self._lease.is_held
         self._lease.acquire(take_over is None, self.patience)
+        for name in _half_replaced(self._listed("")) if is_new and self._renames else ():
+            self.move_file(_old(name), name)
 
     def release(self) -> None:
         self._lease.release()
@@ -325,6 +332,11 @@ class _RemoteBlob(Blob):
         now = self._store._info(self._name)
         if any(now.get(key) != self._info.get(key) for key in _VERSION):
             raise NotFoundError(f"{self.name} was replaced while it was read. Read it again.")
+
+
+def _half_replaced(names: Collection[str]) -> set[str]:
+    """The files that have stepped aside for a new version, which has not arrived."""
+    return {name.removeprefix(_OLD) for name in names} - set(names)
 
 
 def _old(name: str) -> str:
