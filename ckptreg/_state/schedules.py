@@ -53,35 +53,33 @@ def scheduler_in(name: str, value: Any) -> Any:
         value = getattr(value, "scheduler", value)
     if not hasattr(value, "__weakref__"):  # What it was built with could not be remembered.
         return None
+    if any("backward" in function.__code__.co_names for function in _code_of(value)):
+        return None  # A trainer, whatever it is called. To step it would be to train.
     # Only its name shows that an object with no optimizer, such as a curriculum, is a schedule.
     names = [name, *(kind.__name__ for kind in type(value).__mro__)]
     return value if any(map(_NAME.search, names)) or _sets_options(value) else None
 
 
 def _sets_options(value: Any) -> bool:
-    """Whether an object holds an optimizer, and has code such as ``group["lr"] = rate``.
-
-    A trainer may do that too, but must never be stepped. It is known by its model, or by its call
-    of ``backward``.
-    """
+    """Whether an object holds an optimizer but no model, and has code like ``group["lr"] = x``."""
     groups, attributes = groups_of(optimizer_of(value)), getattr(value, "__dict__", {})
     if not groups or groups_of(value) is not None:  # A wrapper such as Lookahead is an optimizer.
         return False
     if any(isinstance(member, nn.Module) for member in attributes.values()):
         return False
-    members = (member for kind in type(value).__mro__ for member in vars(kind).values())
-    methods = list(filter(inspect.isfunction, members))
-    named = (
-        method.__globals__.get(name) for method in methods for name in method.__code__.co_names
-    )
-    functions = [*methods, *filter(inspect.isfunction, named)]  # Such as a `set_rate` helper.
-    if any("backward" in function.__code__.co_names for function in functions):
-        return False
     return any(
         (key.opname, store.opname) == ("LOAD_CONST", "STORE_SUBSCR") and key.argval in groups[0]
-        for function in functions
+        for function in _code_of(value)
         for key, store in itertools.pairwise(dis.get_instructions(function))
     )
+
+
+def _code_of(value: Any) -> list[Any]:
+    """An object's methods, and the functions that they call by name, such as a ``set_rate``."""
+    members = (member for kind in type(value).__mro__ for member in vars(kind).values())
+    methods = list(filter(inspect.isfunction, members))
+    named = (each.__globals__.get(name) for each in methods for name in each.__code__.co_names)
+    return [*methods, *filter(inspect.isfunction, named)]
 
 
 def optimizer_of(scheduler: Any) -> Any:
@@ -108,6 +106,15 @@ def parts(scheduler: Any) -> Iterator[Any]:
     others = filter(is_inner, getattr(scheduler, "__dict__", {}).values())
     for inner in (*getattr(scheduler, "_schedulers", ()), *others):
         yield from parts(inner)
+
+
+def held_by(wrapper: Any) -> list[Any]:
+    """The schedulers that an object has as attributes, or in lists and dicts that are."""
+    found: list[Any] = []
+    for value in getattr(wrapper, "__dict__", {}).values():
+        members = list(value.values()) if isinstance(value, dict) else value
+        found += filter(is_inner, members if isinstance(members, list | tuple) else [value])
+    return found
 
 
 def inner_states(state: Mapping[str, Any]) -> dict[str, Any]:

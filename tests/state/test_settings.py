@@ -190,13 +190,13 @@ def test_a_scheduler_is_known_by_what_it_does(tmp_path):
 
 @pytest.mark.parametrize("holds_the_model", [True, False])
 def test_a_trainer_that_sets_the_rate_is_no_scheduler(holds_the_model, tmp_path):
-    class Loop(Ramp):
+    class WarmupLoop(Ramp):
         def learn(self, loss):
             loss.backward()
 
     def again(length):
         state = build()
-        trainer = (Ramp if holds_the_model else Loop)(state["optimizer"], length)
+        trainer = (Ramp if holds_the_model else WarmupLoop)(state["optimizer"], length)
         trainer.net = state["model"] if holds_the_model else None
         return {**state, "trainer": trainer}
 
@@ -245,6 +245,35 @@ def test_a_setting_of_an_optimizers_wrapper_is_not_undone(tmp_path):
     assert rate_of_next_step(resume(tmp_path, again(200), settings="stored")) == 0.07
     assert rate_of_next_step(resume(tmp_path, again(200), settings="new", save=6)) == 0.035
     assert rate_of_next_step(resume(tmp_path, again(200))) == 0.035
+
+
+class Several:
+    def __init__(self, *members):
+        self.members = members
+
+    def step(self):
+        for member in self.members:
+            member.step()
+
+    def state_dict(self):
+        return {"all": [member.state_dict() for member in self.members]}
+
+    def load_state_dict(self, state):
+        for member, stored in zip(self.members, state["all"], strict=True):
+            member.load_state_dict(stored)
+
+
+@pytest.mark.parametrize("seen", ["early", "late"])
+def test_an_edit_to_a_scheduler_inside_a_wrapper_is_not_undone(seen, tmp_path):
+    def again(length=20, **options):
+        return build(lambda o, _: Several(lr_scheduler.CosineAnnealingLR(o, length)), **options)
+
+    unbroken = course(run(tmp_path, again(), seen=seen), range(6, 9))
+    assert course(resume(tmp_path, again()), range(6, 9)) == unbroken
+    refused(tmp_path, again(40), "inner scheduler 1's T_max was 20 and is now 40")
+    for edited in (again(40), again(lr=0.3)):
+        refused(tmp_path, edited, "cannot be applied through the wrapper", settings="new")
+    assert course(resume(tmp_path, again(40), settings="stored"), range(6, 9)) == unbroken
 
 
 def test_a_rate_that_is_a_tensor_stays_on_its_device(tmp_path):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from ckptreg._errors import MismatchError
 from ckptreg._state import optimizers, schedules
 from ckptreg._state.edits import plateaus
 from ckptreg._state.edits.comparison import Comparison
 from ckptreg._state.edits.differences import CLASS, SCHEDULERS, UNSET, Edit, repeats_initial_values
 from ckptreg._state.edits.records import (
     OUTSIDE_GROUPS,
+    WRAPPED,
     Table,
     arguments_of,
     concerns,
@@ -155,6 +157,12 @@ class Adjustment:
         scheduler, stored = self._unit.schedulers[name], self._replay.stored[name]
         start = overlaid(scheduler.state_dict(), self._unit.note(name).state)
         keys = {edit.key for edit in self._comparison.applied if edit.name == name}
+        if any(key.startswith(WRAPPED) for key in keys):
+            raise MismatchError(
+                f"{name!r} wraps a scheduler with new settings, which cannot be applied through "
+                f"the wrapper. Nothing was changed. Pass settings='stored', or skip=[{name!r}] "
+                "and step it up to the resumed step yourself."
+            )
         if name in self._replay.plateaus:
             return plateaus.with_progress(start, stored, keys)
         if CLASS in keys:

@@ -157,7 +157,7 @@ class Comparison:
                     "would. Build the optimizer that the run had, or pass settings='new'."
                 )
             return
-        if edit.key.startswith((f"{FUNCTION} ", f"{FUNCTION}'s ")):
+        if re.search(rf"\b{FUNCTION}( \d+)?'s ", edit.key):
             raise MismatchError(
                 f"{name!r} has another function than the one in {file}, and a file holds no code. "
                 f"{way_out}"

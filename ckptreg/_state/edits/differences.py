@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptreg._errors import listing
-from ckptreg._state.edits.records import Record, Table, is_set_once, same
+from ckptreg._state.edits.records import WRAPPED, Record, Table, is_set_once, same
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "not set"})()
 
@@ -127,7 +127,7 @@ def _agree(key: str, first: Any, second: Any) -> bool:
 
 def repeats_initial_values(key: str, value: Any) -> bool:
     """Whether a scheduler's setting only repeats the values that the groups were built with."""
-    return key.endswith(_BASES) and isinstance(value, list)
+    return key.endswith(_BASES) and isinstance(value, list) and not key.startswith(WRAPPED)
 
 
 def sentences(edits: Iterable[Edit], groups: Mapping[str, int]) -> list[str]:

@@ -26,6 +26,8 @@ Table = dict[str, Any]
 FUNCTION = "function"
 # The same for the settings that an optimizer keeps outside its groups, as a Noam wrapper does.
 OUTSIDE_GROUPS = "its "
+# The same for the settings of the schedulers in a wrapper that has no optimizer of its own.
+WRAPPED = "inner scheduler "
 
 # Entries of a scheduler's state that say how far it has got, or that only affect what it prints.
 _PROGRESS = frozenset(
@@ -137,6 +139,10 @@ def of_scheduler(scheduler: Any, *, late: bool) -> Record:
     elif schedules.optimizer_of(scheduler) is None:  # It may schedule anything, and hold anything.
         arguments = arguments_of(scheduler)
         table = {key: value for key, value in table.items() if key.lstrip("_") in arguments}
+    if schedules.optimizer_of(scheduler) is None:
+        for number, held in enumerate(schedules.held_by(scheduler), start=1):
+            settings = of_scheduler(held, late=True).table(0)
+            table |= {f"{WRAPPED}{number}'s {key}": value for key, value in settings.items()}
     functions = {id(function): function for function in schedules.functions_of(scheduler)}
     for number, function in enumerate(functions.values(), start=1):
         label = f"{FUNCTION} {number}'s" if len(functions) > 1 else f"{FUNCTION}'s"
