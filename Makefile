@@ -1,6 +1,8 @@
 # Each target makes the environment that it needs. The pinned ones need Python 3.11 or newer.
 PYTHON ?= python3
 BIN := .venv/bin
+# Without cached bytecode, every process that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-onedl test-mmseg test-mmpretrain test-mmcv test-oldest test-install lint
 

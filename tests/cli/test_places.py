@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import ckptreg
-from support.runs import assert_same, filled_with, names, network, python, training
+from support.ranks import on_ranks
+from support.runs import assert_same, filled_with, names, network, train, training
 from support.s3 import SECRET
 from support.shell import BEST
 
@@ -44,27 +45,21 @@ def test_storage_options_are_never_printed(cli, given):
     assert SECRET not in outcome.out + outcome.err
 
 
-SHARDED = """
-    import torch.distributed as dist
+def save_sharded(rank, directory):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
-    import ckptreg
-    from support.runs import fill, network, train, training
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     state = train(training(fully_shard(network(), mesh=init_device_mesh("cpu", (1,)))))
-    with ckptreg.Checkpointer("run", state) as checkpointer:
+    with ckptreg.Checkpointer(directory, state) as checkpointer:
         for step in (1, 2, 3):
             for parameter in state["model"].parameters():
                 parameter.data.fill_(step)
             checkpointer.save(step)
-    dist.destroy_process_group()
-"""
 
 
 def test_sharded_checkpoints(cli):
     pytest.importorskip("torch.distributed.fsdp._fully_shard")
-    python(SHARDED, env={"GLOO_SOCKET_IFNAME": "lo"} if Path("/sys/class/net/lo").exists() else {})
+    on_ranks(1, save_sharded, Path("run").resolve())
     assert Path("run/step_3.pth").is_dir()
     size = sum(part.stat().st_size for part in Path("run/step_1.pth").iterdir())
     assert cli("ls", "run", "--json").json["checkpoints"][0]["size"] == size

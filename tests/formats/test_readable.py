@@ -45,7 +45,9 @@ REPEATED = {
 }
 
 
-@pytest.mark.parametrize("name", REPEATED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if n == "a size" else n for n in REPEATED]
+)
 def test_a_value_that_is_repeated_past_the_limits_is_padded_for_and_resumes(name, tmp_path):
     value, fresh = REPEATED[name](), Holder(None)
     with ckptreg.Checkpointer(tmp_path, {"queue": Holder(value)}) as checkpointer:

@@ -187,7 +187,7 @@ def mutated(data, chance):
     return bytes(data)
 
 
-@pytest.mark.parametrize("rounds", [40, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [15, pytest.param(400, marks=pytest.mark.slow)])
 def test_fuzzed_files_give_data_or_a_checkpoint_error(rounds, tmp_path):
     def job():
         chance, path, read = random.Random(rounds), tmp_path / "fuzzed.pth", 0

@@ -13,9 +13,9 @@ from support.runs import python, steps, training
 JOB = """
     import os, signal, sys
     import ckptreg
-    from support.runs import fill, filled_with, training
+    from support.runs import fill, filled_with, network
 
-    state = training()
+    state = {"model": network()}  # An optimizer would take seconds more to import.
     with ckptreg.Checkpointer(sys.argv[1], state, preemption=True, background=True) as ckpt:
         first = ckpt.resume().next_step
         print(first, first and filled_with(state))

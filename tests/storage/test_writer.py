@@ -15,6 +15,8 @@ import torch
 import ckptreg
 from support.runs import assert_same, names
 
+pytestmark = pytest.mark.disk
+
 
 def large():
     base = torch.arange(5_000_003, dtype=torch.float32)
