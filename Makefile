@@ -31,11 +31,11 @@ test-mmcv: .venv-mmcv/ready
 
 test-oldest: .venv/ready .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest -n 2 -m "not slow" \
-		tests/session tests/state tests/formats tests/storage tests/policy tests/cli \
+		tests/session tests/state tests/formats tests/storage tests/policy tests/tools tests/cli \
 		tests/run/test_divergence.py tests/run/test_holding.py tests/plugins/policies \
 		tests/test_secrets.py tests/test_torch_private.py tests/project/test_format1.py \
 		--ignore tests/session/ranks --ignore tests/session/test_exact_resume.py \
-		--ignore tests/storage/test_object_store.py --ignore tests/cli/test_places.py
+		--ignore tests/storage/test_object_store.py --ignore tests/tools/test_places.py
 	OLDEST_PYTHON=$(CURDIR)/.venv-oldest/bin/python $(BIN)/pytest tests/project/test_across_stacks.py
 
 test-install: .venv/ready
