@@ -20,9 +20,8 @@ def call(*command, cwd):
 
 
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
-def test_the_readmes_examples_and_the_command_line_run(form, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(form)
-    source = f"git+{ROOT.as_uri()}"
+def test_the_readmes_examples_and_the_command_line_run(form, tmp_path):
+    folder, source = tmp_path, f"git+{ROOT.as_uri()}"
     if form != "git":
         call(sys.executable, "-m", "build", "-n", f"--{form}", "-o", folder, ROOT, cwd=folder)
         (source,) = folder.glob("ckptreg-*")

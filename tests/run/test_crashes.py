@@ -160,8 +160,15 @@ def test_a_file_replaced_by_one_of_its_size_is_not_taken_for_the_old_one(removed
 
 
 @pytest.mark.parametrize("best_removed", [False, True])
-@pytest.mark.parametrize("index", ["lost", "damaged"])
-@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(
+    ("restart", "index"),
+    [
+        (True, "lost"),
+        pytest.param(True, "damaged", marks=pytest.mark.slow),
+        pytest.param(False, "lost", marks=pytest.mark.slow),
+        pytest.param(False, "damaged", marks=pytest.mark.slow),
+    ],
+)
 def test_the_best_name_does_not_stay_on_an_unscored_replacement(
     restart, index, best_removed, tmp_path
 ):
