@@ -56,6 +56,7 @@ class Inert(dict[str, Any]):
 
     @property
     def name(self) -> str:
+        """The name of the object's class or function."""
         return str(self["__inert__"])
 
 

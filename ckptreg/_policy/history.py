@@ -53,8 +53,12 @@ class Checkpoint:
 class History(Sequence[Checkpoint]):
     """The checkpoints that exist, oldest first, and the scores of those that no longer do.
 
-    ``scores`` are by step. ``inherited`` holds what files from elsewhere said was the best so
-    far at their step. NaN never ranks, and the earlier checkpoint wins a tie.
+    NaN never ranks, and the earlier checkpoint wins a tie.
+
+    Args:
+        checkpoints: Those that exist, in any order.
+        scores: The scores of each step, including the steps that have no checkpoint.
+        inherited: By step, what files from elsewhere said was the best score so far.
     """
 
     def __init__(
@@ -207,17 +211,41 @@ class Track:
             raise ConfigError(f"metric must be the name of a score, not {self.metric!r}.")
 
     def beats(self, score: float, other: float | None) -> bool:
-        """Whether ``score`` is strictly better. Any number beats None."""
+        """Compare two scores.
+
+        Args:
+            score: The challenger.
+            other: The score to beat. Any number beats None.
+
+        Returns:
+            Whether ``score`` is strictly better.
+        """
         sign = _sign(self.mode)
         return not math.isnan(score) if other is None else sign * score > sign * other
 
     def so_far(self, history: History, up_to: int | None = None) -> float | None:
-        """The best score so far, or the baseline while nothing has beaten it."""
+        """Find the best score so far.
+
+        Args:
+            history: The run's history.
+            up_to: The last step that counts, if not all do.
+
+        Returns:
+            The score, or the baseline while nothing has beaten it.
+        """
         best = history.best_score(self.metric, self.mode, up_to=up_to)
         return best if best is not None and self.beats(best, self.baseline) else self.baseline
 
     def winner(self, history: History) -> Checkpoint | None:
-        """The best checkpoint, unless the baseline or an earlier inherited score is as good."""
+        """Find the checkpoint that deserves the best name.
+
+        Args:
+            history: The run's history.
+
+        Returns:
+            The best checkpoint. None if there is none, or if the baseline or an earlier inherited
+            score is as good.
+        """
         best = history.best(self.metric, self.mode)
         if best is None:
             return None

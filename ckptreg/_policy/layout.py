@@ -73,15 +73,38 @@ class Layout:
             object.__setattr__(self, "step_key", tuple(self.step_key))
 
     def name(self, step: int) -> str:
-        """The numbered name of a step."""
+        """Name a step's file.
+
+        Args:
+            step: The step.
+
+        Returns:
+            Its numbered name.
+        """
         return self.numbered.format(step=step)
 
     def best_name(self, metric: str, step: int) -> str | None:
-        """The best name for a metric that peaked at a step."""
+        """Name the best checkpoint.
+
+        Args:
+            metric: The metric by which it is the best.
+            step: Its step.
+
+        Returns:
+            The best name, or None if the layout has none.
+        """
         return self.best and self.best.format(metric=metric.replace("/", "_"), step=step)
 
     def match(self, name: str) -> Match | None:
-        """The part that a file of this name plays, or None if it is not the layout's."""
+        """Recognize a file's name.
+
+        Args:
+            name: A name in the run directory.
+
+        Returns:
+            Its ``role`` (``"numbered"``, ``"latest"`` or ``"best"``) and any ``step`` that it
+            holds. None if the name is not a checkpoint's in this layout.
+        """
         if name == self.latest:
             return None if self.latest_kind == "pointer" else Match("latest")
         templates: dict[Role, str | None] = {"numbered": self.numbered, "best": self.best}

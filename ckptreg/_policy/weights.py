@@ -27,8 +27,11 @@ class Deferred(ABC):
 class Weights(Mapping[str, Any]):
     """The source tensors by key. Edit it through its methods, also while iterating.
 
-    ``name`` is the state's name for the module being loaded. Entries that are not tensors, such
-    as ``_extra_state``, are here too; their ``shape`` is None.
+    Entries that are not tensors, such as ``_extra_state``, are here too; their ``shape`` is None.
+
+    Args:
+        tensors: The source's entries by key.
+        name: The state's name for the module being loaded.
     """
 
     def __init__(self, tensors: Mapping[str, Any], name: str = "model") -> None:

@@ -68,7 +68,16 @@ def ls(
     plugins: Iterable[PluginSpec] = (),
     storage_options: StorageOptions = None,
 ) -> Listing:
-    """List a run, even a live one. With ``plugins``, the reasons are theirs and not the run's."""
+    """List a run, even a live one.
+
+    Args:
+        directory: The run directory, whoever wrote it.
+        plugins: A policy whose reasons are shown in place of the run's own.
+        storage_options: For fsspec, where the directory is a URL.
+
+    Returns:
+        Each checkpoint with its files, its scores and why it is kept, and what else is there.
+    """
     run = open_run(directory, plugins, storage_options)
     catalog, items = run.catalog, run.scan.items
     steps = run.catalog.files_by_step()

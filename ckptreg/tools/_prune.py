@@ -62,6 +62,13 @@ def prune(
         adopt: Include the files that this run did not write, and those that ckptreg holds.
         take_over: Needed to change a directory at a URL, where that would stop a live run.
         storage_options: For fsspec, where the directory is a URL.
+
+    Returns:
+        The files that go and those that stay, with the reasons.
+
+    Raises:
+        ConfigError: Nothing was asked for: no plugin deletes, and ``set_aside`` is false.
+        DirectoryBusyError: ``delete`` is true, and the run is live.
     """
     run = open_run(directory, plugins, storage_options, adopt=adopt)
     if not (set_aside or run.policy.plugins.implements("should_keep")):
@@ -90,14 +97,36 @@ def prune(
 def pin(
     directory: Source, step: int, *, take_over: bool = False, storage_options: StorageOptions = None
 ) -> None:
-    """Protect a step from retention. The run must not be live; ``take_over`` is as in ``prune``."""
+    """Protect a step from retention.
+
+    Args:
+        directory: The run directory.
+        step: The checkpoint's step.
+        take_over: As in ``prune``.
+        storage_options: For fsspec, where the directory is a URL.
+
+    Raises:
+        ConfigError: The run has no checkpoint of this step.
+        DirectoryBusyError: The run is live.
+    """
     _set_pin(open_run(directory, (), storage_options), step, pinned=True, take_over=take_over)
 
 
 def unpin(
     directory: Source, step: int, *, take_over: bool = False, storage_options: StorageOptions = None
 ) -> None:
-    """Leave a step to the plugins again. Nothing is deleted until the next save or ``prune``."""
+    """Leave a step to the plugins again. Nothing is deleted until the next save or ``prune``.
+
+    Args:
+        directory: The run directory.
+        step: The checkpoint's step.
+        take_over: As in ``prune``.
+        storage_options: For fsspec, where the directory is a URL.
+
+    Raises:
+        ConfigError: The run has no checkpoint of this step.
+        DirectoryBusyError: The run is live.
+    """
     _set_pin(open_run(directory, (), storage_options), step, pinned=False, take_over=take_over)
 
 

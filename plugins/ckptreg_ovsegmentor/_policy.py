@@ -14,7 +14,15 @@ if TYPE_CHECKING:
 
 
 class OVSegmentor:
-    """Keep the newest, the best and every tenth epoch; start a momentum encoder as its twin."""
+    """Keep the newest, the best and every tenth epoch; start a momentum encoder as its twin.
+
+    Args:
+        metric: The metric that chooses ``best_miou.pth``.
+        every: Epochs that are a positive multiple of this keep their numbered files.
+
+    Raises:
+        ValueError: ``every`` is not a whole number of 1 or more.
+    """
 
     layout = Layout(
         "ckpt_epoch_{step}.pth",

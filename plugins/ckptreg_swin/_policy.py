@@ -22,8 +22,10 @@ IMAGENET_22K_TO_1K = (21841, 1000)
 class Swin:
     """Keep every epoch; warm-start at another window size, resolution or class count.
 
-    ``class_map`` gives, for each of the model's classes, its row in the source's head: a list, or
-    a text file with one number a line. Without it, a head of another size starts at zero.
+    Args:
+        class_map: For each of the model's classes, its row in the source's head: a list, or a text
+            file with one number a line. Without it, a head of another size starts at zero.
+        metric: The metric whose best score each file holds as ``max_accuracy``.
     """
 
     layout = Layout("ckpt_epoch_{step}.pth", latest=None, best=None, step_key="epoch")

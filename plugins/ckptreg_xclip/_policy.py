@@ -18,7 +18,11 @@ _CLIP_SIZES = ("input_resolution", "context_length", "vocab_size")
 
 
 class XCLIP:
-    """Keep every epoch and a copy of the best; never load what the class names determine."""
+    """Keep every epoch and a copy of the best; never load what the class names determine.
+
+    Args:
+        metric: The metric that chooses ``best.pth``.
+    """
 
     layout = Layout("ckpt_epoch_{step}.pth", latest=None, best_kind="file", step_key="epoch")
 
@@ -40,6 +44,10 @@ class XCLIP:
 
 
 class ViFiCLIP(XCLIP):
-    """As X-CLIP, with ``module.`` before the keys in its files, as its scripts expect."""
+    """As X-CLIP, with ``module.`` before the keys in its files, as its scripts expect.
+
+    Args:
+        metric: The metric that chooses ``best.pth``.
+    """
 
     layout = replace(XCLIP.layout, key_prefix="module.")

@@ -1,71 +1,102 @@
-"""Programs written against a release keep working. `python tests/project/test_api.py` lists it."""
+"""The public surface is what the manual shows, and each public call says how to use it."""
 
 import ast
-import dataclasses
 import importlib
 import inspect
+import re
+import textwrap
 from importlib.metadata import distribution
-from pathlib import Path
 
 import ckptreg
 from ckptreg import hookspecs
+from support.runs import ROOT
 
 PROJECTS = [f"ckptreg_{name}" for name in ("swin", "ovsegmentor", "softgroup", "xclip")]
 MODULES = ["ckptreg", "ckptreg.tools", "ckptreg.testing", *PROJECTS]
-MODULES += [f"{name}.compat" for name in PROJECTS]
+# These keep the signatures of the source projects' functions, so they need only be listed.
+DROP_INS = [f"{name}.compat" for name in PROJECTS]
+# The reference is made from the docstrings, so it would show any name at all.
+NOT_THE_MANUAL = ("api.md", "architecture.md")
+HOOKS = dict(inspect.getmembers(hookspecs, inspect.isfunction))
+# Methods that the library calls, and that the hook or torch's protocol already describes.
+CALLBACKS = {*HOOKS, "state_dict", "load_state_dict"}
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
-    return str(inspect.Signature(bare))
+def exported(modules):
+    for module in map(importlib.import_module, modules):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", getattr(module, name)
 
 
-def describe(name, value):
-    if not inspect.isclass(value):
-        yield name + (signature(value) if inspect.isfunction(value) else "")
-    elif issubclass(value, BaseException):
-        yield f"{name} is a {', '.join(base.__name__ for base in value.__bases__)}"
-    else:
-        own = [kind for kind in value.__mro__ if kind.__module__.startswith("ckptreg")]
-        built = inspect.isfunction(value.__init__) and not getattr(value, "_is_protocol", False)
-        yield name + (signature(value.__init__) if built else "")
-        fields = (
-            {f.name for f in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else ()
-        )
-        for member in sorted({member for kind in own for member in vars(kind)} - set(fields)):
-            if not member.startswith("_"):
-                found = getattr(value, member)
-                yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")
+def is_ours(value):
+    """False for what comes from another library, such as a method that a Mapping inherits."""
+    function = value.fget if isinstance(value, property) else value
+    return str(getattr(function, "__module__", "")).startswith("ckptreg")
 
 
 def public_api():
-    from ckptreg._cli import _ckptreg as cli
-
-    for module in map(importlib.import_module, MODULES):
-        for name in sorted(module.__all__):
-            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
-    yield "ckptreg.MMEngineHook" + signature(ckptreg.MMEngineHook.__init__)
-    # From its source, since mmcv 1.x is in an environment of its own.
-    source = Path(ckptreg.__file__).parent / "integrations" / "mmcv" / "_hook.py"
-    nodes = ast.walk(ast.parse(source.read_text(encoding="utf-8")))
-    hook = next(node for node in nodes if getattr(node, "name", "") == "MMCVHook")
-    init = next(node for node in hook.body if getattr(node, "name", "") == "__init__")
-    yield f"ckptreg.MMCVHook({ast.unparse(init.args)})"
-    for name, hook in inspect.getmembers(hookspecs, inspect.isfunction):
-        yield f"hook {name}{signature(hook)}"
-    for point in sorted(distribution("ckptreg").entry_points):
-        options = signature(point.load()) if point.group == "ckptreg.plugins" else ""
-        yield f"{point.group}: {point.name}{options}"
-    for name, command in [("", cli), *sorted(cli.commands.items())]:
-        for parameter in command.params:
-            yield f"$ ckptreg {name} {' '.join(parameter.opts + parameter.secondary_opts)}"
+    """Each exported name with its value, and the methods and properties of the classes."""
+    for name, value in exported(MODULES):
+        yield name, value
+        if inspect.isclass(value) and not issubclass(value, BaseException):
+            for member, found in inspect.getmembers(value):
+                is_callable = inspect.isroutine(found) or isinstance(found, property)
+                if is_callable and is_ours(found) and member[0] != "_" and member not in CALLBACKS:
+                    yield f"{name}.{member}", found
 
 
-def test_the_public_api_is_the_recorded_one():
-    recorded = Path(__file__).with_name("api.txt").read_text(encoding="utf-8")
-    assert list(public_api()) == recorded.splitlines()
+def words_shown_as_code():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    text = "\n".join(page.read_text("utf-8") for page in pages if page.name not in NOT_THE_MANUAL)
+    return set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))))
 
 
-if __name__ == "__main__":
-    print(*public_api(), sep="\n")
+def missing_sections(value):
+    """What the docstring of a function, class or property should say and does not."""
+    text = inspect.getdoc(value) or ""
+    missing = [] if text else ["a docstring"]
+    function = value.__init__ if inspect.isclass(value) else value
+    if not inspect.isfunction(function) or function.__code__.co_filename == "<string>":
+        return missing  # A property, or a dataclass, whose constructor is generated.
+    if inspect.isclass(value) and issubclass(value, BaseException):
+        return missing  # Users catch these, and do not make them.
+    signature = inspect.signature(function)
+    described = " ".join(re.findall(r"(?m)^    ([\w*, ]+):", text.partition("Args:")[2]))
+    missing += [
+        f"Args: {name}"
+        for name in signature.parameters
+        if name not in ("self", "cls", *re.findall(r"\w+", described))
+    ]
+    if signature.return_annotation not in (None, "None") and "Returns:" not in text:
+        missing.append("Returns")
+    body = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))
+    if any(isinstance(node, ast.Raise) for node in body) and "Raises:" not in text:
+        missing.append("Raises")
+    return missing
+
+
+def test_the_manual_shows_every_public_name():
+    names = [name for name, _ in (*public_api(), *exported(DROP_INS))]
+    names += [*HOOKS, "MMEngineHook", "MMCVHook"]
+    names += [point.name for point in distribution("ckptreg").entry_points]
+    shown = words_shown_as_code()
+    assert [name for name in names if name.rpartition(".")[2] not in shown] == []
+
+
+def test_public_calls_describe_their_arguments_results_and_errors():
+    found = {name: missing_sections(value) for name, value in public_api() if is_ours(value)}
+    assert {name: missing for name, missing in found.items() if missing} == {}
+
+
+def test_a_docstring_that_leaves_something_out_is_noticed():
+    def halve(number: int, exact: bool) -> int:
+        """Halve a number.
+
+        Args:
+            number: What to halve.
+        """
+        if exact and number % 2:
+            raise ckptreg.ConfigError("The number is odd.")
+        return number // 2
+
+    assert missing_sections(halve) == ["Args: exact", "Returns", "Raises"]
