@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 import sys
 import types
 
@@ -38,3 +39,9 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_api_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+    is_current = script["render"]() == script["PAGE"].read_text(encoding="utf-8")
+    assert is_current, "A public docstring has changed. Run: .venv/bin/python docs/make_api.py"

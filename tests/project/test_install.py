@@ -32,7 +32,7 @@ def test_the_readmes_examples_and_the_command_line_run(form, tmp_path):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))
     (folder / "example.py").write_text("\n".join(blocks), "utf-8")
     call(tools / "python", "example.py", cwd=folder)
-    assert "epoch_16.pth" in call(tools / "ckptreg", "ls", "runs/a", cwd=folder)
+    assert "step_13.pth" in call(tools / "ckptreg", "ls", "runs/a", cwd=folder)
     assert "vificlip" in call(tools / "python", "-m", "ckptreg", "plugins", cwd=folder)
 
     check = """if True:
