@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ckptreg._policy.weights import Purpose, Weights
 
 hookimpl = pluggy.HookimplMarker("ckptreg")
+"""The decorator that marks a plugin's method as the implementation of the hook of its name."""
+
 _hookspec = pluggy.HookspecMarker("ckptreg")
 
 

@@ -12,6 +12,7 @@ from ckptreg._errors import PluginError, listing, suggestion
 from ckptreg._policy.report import Action, KeyReport
 
 Purpose = Literal["init", "resume", "eval"]
+"""What weights are being loaded for: a warm start, a resume or an evaluation."""
 PURPOSES: tuple[Purpose, ...] = ("init", "resume", "eval")
 
 

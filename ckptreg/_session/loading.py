@@ -39,6 +39,9 @@ def read(source: Source, *, storage_options: StorageOptions = None) -> Any:
         MismatchError: The file's ranks hold different parameters under one key.
         CorruptCheckpointError: The file is damaged, or is not a checkpoint.
         StorageError: The file is missing, or cannot be read.
+
+    Example:
+        >>> weights = read("run/best.pth")["model"]
     """
     with open_source(source, storage_options) as contents:
         unite(contents)  # This also refuses a newer format.
@@ -56,6 +59,9 @@ def write(data: Mapping[str, Any], path: Source, *, storage_options: StorageOpti
     Raises:
         ConfigError: A value cannot be stored.
         StorageError: The file cannot be written.
+
+    Example:
+        >>> write({"model": model.state_dict()}, "final.pth")
     """
     if not isinstance(data, Mapping):
         raise ConfigError(f"write takes a mapping first, such as a state dict, not {data!r:.60}.")
@@ -98,6 +104,10 @@ def load_weights(
         MismatchError: The file does not fit the model, which is unchanged.
         CorruptCheckpointError: The file is damaged, or is not a checkpoint.
         StorageError: The file is missing, or cannot be read.
+
+    Example:
+        >>> report = load_weights(model, "pretrained.pth", plugins=["drop_mismatched"])
+        >>> print(report)
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"load_weights takes the model first, not a {type(model).__name__}.")

@@ -109,11 +109,21 @@ class GlobalRNG:
     """
 
     def state_dict(self) -> dict[str, Any]:
+        """Take the state of the generators of Python, numpy and torch.
+
+        Returns:
+            What ``load_state_dict`` needs to put them back.
+        """
         state = capture()
         del state["rank"]  # The caller decides which process gets this state.
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Put the generators back.
+
+        Args:
+            state: What ``state_dict`` gave.
+        """
         restore(state)
 
 

@@ -40,6 +40,9 @@ def check_plugin(
 
     Raises:
         PluginError: The plugin breaks at least one rule.
+
+    Example:
+        >>> check_plugin({"type": "keep_last", "n": 2})
     """
     from ckptreg.testing._bench import Bench
     from ckptreg.testing._trials import TRIALS

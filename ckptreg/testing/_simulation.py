@@ -63,6 +63,10 @@ def simulate(
 
     Raises:
         ConfigError: The steps do not rise, or the scores do not fit them or the plugins.
+
+    Example:
+        >>> simulate([{"type": "keep_last", "n": 2}], range(5)).kept
+        [3, 4]
     """
     policy, steps, store = Policy.of(plugins, layout), list(steps), cast(Store, _NoStore())
     if policy.layout.latest_kind == "pointer":  # It holds no step, and may be in another directory.
