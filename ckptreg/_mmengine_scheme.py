@@ -37,16 +37,11 @@ def _register_with(loaders: ModuleType) -> None:
 class _AfterImport:
     """An import finder that lets the other finders do the work, and then registers the scheme."""
 
-    _is_asking = False
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _LOADERS or self._is_asking:
+        if name != _LOADERS:
             return None
-        self._is_asking = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_asking = False
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ckptreg._policy.history import Track
+from ckptreg._policy.history import Checkpoint, Track
+from ckptreg._run.directory import Directory
 from ckptreg._session.checkpointer import Checkpointer
 from ckptreg._session.job import Translator
 from ckptreg._session.payload import check_state
@@ -14,7 +16,13 @@ from ckptreg._storage.sources import Source
 
 
 class TrainerCheckpointer(Checkpointer):
-    """Adds what only a trainer's adapter needs. ``options`` are the ``Checkpointer``'s."""
+    """Adds what only a trainer's adapter needs. ``options`` are the ``Checkpointer``'s.
+
+    Attributes:
+        saved_step: The step whose numbered file holds the live state, as far as this knows.
+    """
+
+    saved_step: int | None = None
 
     def __init__(
         self,
@@ -32,6 +40,11 @@ class TrainerCheckpointer(Checkpointer):
         """The metrics whose best is followed."""
         return tuple(self._job.directory.policy.tracks)
 
+    @property
+    def run(self) -> Directory:
+        """The run's directory, for an adapter to read."""
+        return self._job.directory
+
     def follow(self, track: Track) -> None:
         """Follow one more metric, whose name the trainer has only learned at a first validation."""
         with self._changing():
@@ -40,8 +53,30 @@ class TrainerCheckpointer(Checkpointer):
             self._job.directory.refresh()
 
     def resume_as_configured(
-        self, source: Source | None, *, skip: Iterable[str], strict: bool, pin: bool = True
+        self, source: Source | None, *, skip: Collection[str], strict: bool, pin: bool = True
     ) -> Resumed:
         """Resume, with any setting that the config has changed in place of the stored one."""
-        names = (skip,) if isinstance(skip, str) else tuple(skip or ())
-        return self._resume(Request(source, skip=names, strict=strict, settings="edited", pin=pin))
+        return self._resume(Request(source, skip=skip, strict=strict, settings="edited", pin=pin))
+
+    def save(self, step: int, *args: Any, **options: Any) -> Checkpoint | None:
+        saved = super().save(step, *args, **options)
+        if saved and os.path.basename(saved.path) == self.layout.name(step):
+            self.saved_step = step
+        return saved
+
+    def record_validation(
+        self,
+        step: int,
+        scores: Mapping[str, Any],
+        extra: Callable[[], Mapping[str, Any]] = dict,
+        *,
+        rewrite: bool = False,
+    ) -> None:
+        """Give a step's file its scores or, if it has none, save the step if it is a new best.
+
+        ``extra`` is called only for a save. ``rewrite`` treats the step as if it had no file.
+        """
+        if self.saved_step == step and not rewrite:
+            self.record_metrics(step, scores)
+        elif scores and self.tracks:
+            self.save(step, scores, extra(), only_if_best=True)

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 from ckptreg._errors import logger
 
 
 class _Relay(logging.Handler):
-    def __init__(self, target: logging.Logger) -> None:
-        super().__init__()
-        self._target = target
+    log: Callable[[int, str], object]
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._target.log(record.levelno, record.getMessage())
+        self.log(record.levelno, record.getMessage())
 
 
-def relay_to(target: logging.Logger | None) -> None:
-    """Replace the last target, since a run that crashes never says that it has ended."""
-    for handler in [handler for handler in logger.handlers if isinstance(handler, _Relay)]:
-        logger.removeHandler(handler)
-    if target is not None:
-        logger.addHandler(_Relay(target))
+_RELAY = _Relay()  # Only one, since a run that crashes never says that it has ended.
+
+
+def relay_to(log: Callable[[int, str], object] | None) -> None:
+    """Send each message to ``log``, such as a logger's method of that name. None ends that."""
+    logger.removeHandler(_RELAY)
+    if log is not None:
+        _RELAY.log = log
+        logger.addHandler(_RELAY)
         if not logger.level:
             logger.setLevel(logging.INFO)

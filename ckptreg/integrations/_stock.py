@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import inspect
 import os
+import pydoc
 import re
 import string
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
-from ckptreg._errors import ConfigError, near
-from ckptreg._storage.sources import is_url
+from ckptreg._errors import ConfigError, logger, near
+from ckptreg._policy.layout import Layout
+from ckptreg._policy.registry import Plugins
+from ckptreg._session.preemption import Cadence
+from ckptreg._storage.sources import Source, StorageOptions, is_url
+from ckptreg.integrations._checkpointer import TrainerCheckpointer
 
 _ONE_OF_SEVERAL = "optimizer."
 _KINDS: dict[str, tuple[Any, str]] = {
@@ -19,32 +25,89 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "init_key": (str | None, "an entry's name"),
     "resume": (bool | str | os.PathLike | None, "True, False, a path or a URL"),
     "skip": (Iterable, "a list of names"),
-    "strict": (bool, "True or False"),
-    "background": (bool, "True or False"),
-    "check_finite": (bool, "True or False"),
     "storage_options": (Mapping | None, "a dict"),
+    **dict.fromkeys(["strict", "background", "check_finite"], (bool, "True or False")),
 }
 
 
-def check_arguments(hook: Any, **added: object) -> None:
-    """Check the arguments that the stock hook has taken unchecked, and those that ours adds."""
+@dataclass
+class Options:
+    """The arguments that a Hook adds to the stock hook's.
+
+    A wrong one raises here, when the Hook is built, and not once the data has loaded.
+    """
+
+    plugins: Sequence[Any] = ()
+    storage_options: StorageOptions = None
+    init_from: Source | None = None
+    skip: Any = ()
+    strict: bool = True
+    background: bool = False
+    check_finite: bool = True
+    preemption: bool | Iterable[int] = False
+    every_minutes: float | None = None
+    init_key: str | None = None
+    resume: bool | Source = True
+
+    def __post_init__(self) -> None:
+        for name, (kind, wanted) in _KINDS.items():
+            if not isinstance(value := getattr(self, name), kind):  # It may be a secret.
+                raise ConfigError(f"{name} must be {wanted}, not {type(value).__name__}.")
+        self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip)
+        self.plugins = [_with_class(plugin) for plugin in self.plugins]
+        self.plugin_names = list(Plugins(self.plugins).by_name)
+        Cadence(self.preemption, self.every_minutes)
+
+    def open_run(
+        self, hook: Any, folder: str, layout: Layout, adapter: Any, *plugins: Any
+    ) -> TrainerCheckpointer:
+        """``adapter`` has the state as ``objects``, and is both its translator and a plugin."""
+        kept = [{"type": "keep_last", "n": hook.max_keep_ckpts}] if hook.max_keep_ckpts > 0 else []
+        checkpointer = TrainerCheckpointer(
+            folder,
+            adapter.objects,
+            plugins=[*self.plugins, *kept, adapter, *plugins],
+            layout=layout,
+            background=self.background,
+            check_finite=self.check_finite,
+            preemption=self.preemption,
+            every_minutes=self.every_minutes,
+            storage_options=self.storage_options,
+            translator=adapter,
+        )
+        logger.info("Checkpoints will be saved to %s.", checkpointer.directory)
+        return checkpointer
+
+
+def take_options(hook: Any, *, but: Iterable[str]) -> Options:
+    """Take ours from the arguments that the stock hook did not know, and check all the others."""
+    ours = [field.name for field in fields(Options) if field.name not in but]
+    given = {name: hook.args.pop(name) for name in ours if name in hook.args}
     constructors = (vars(kind).get("__init__") for kind in type(hook).__mro__)
     known = [name for init in constructors if init for name in inspect.signature(init).parameters]
     for name in hook.args:
-        hints = "".join(f" Did you mean {close!r}?" for close in near(name, known)[:1])
+        hints = "".join(f" Did you mean {close!r}?" for close in near(name, ours + known)[:1])
         raise ConfigError(f"{type(hook).__name__} has no argument {name!r}.{hints}")
     for name in ("interval", "max_keep_ckpts", "save_begin"):
         if type(number := getattr(hook, name, 0)) is not int:
             raise ConfigError(f"{name} must be a whole number, not {number!r}.")
-    for name, value in added.items():
-        kind, wanted = _KINDS[name]
-        if not isinstance(value, kind):  # The value itself may be a secret, so it is not shown.
-            raise ConfigError(f"{name} must be {wanted}, not {type(value).__name__}.")
+    return Options(**given)
 
 
-def retention(max_keep_ckpts: int) -> list[dict[str, Any]]:
-    """``max_keep_ckpts`` as a list of plugins."""
-    return [{"type": "keep_last", "n": max_keep_ckpts}] if max_keep_ckpts > 0 else []
+def _with_class(plugin: Any) -> Any:
+    """mmengine dumps a class in a pure Python config as its dotted name. Import that again."""
+    name = plugin.get("type") if isinstance(plugin, Mapping) else None
+    if isinstance(name, str) and "." in name and (found := pydoc.locate(name)):
+        return {**plugin, "type": found}
+    return plugin
+
+
+def check_only_one(hook: Any, runner: Any, stock_class: type, config_key: str) -> None:
+    if any(isinstance(other, stock_class) and other is not hook for other in runner.hooks):
+        raise ConfigError(
+            "The runner has a second checkpoint hook, which would write the same files. "
+            f"Give {type(hook).__name__} as {config_key}, not in custom_hooks."
+        )
 
 
 def numbered_name(filename_tmpl: str) -> str:
@@ -70,9 +133,11 @@ def joined(folder: str | os.PathLike[str], name: str) -> str:
     return f"{folder.rstrip('/')}/{name}" if is_url(folder) else os.path.join(folder, name)
 
 
-def named_optimizers(several: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Name each of several optimizers, or their states, so that the core checks them singly."""
-    return {_ONE_OF_SEVERAL + name: value for name, value in several}
+def named_optimizers(optimizer: Any) -> dict[str, Any]:
+    """One optimizer or a mapping of several, under names by which the core checks them singly."""
+    if hasattr(optimizer, "items"):
+        return {_ONE_OF_SEVERAL + name: value for name, value in optimizer.items()}
+    return {"optimizer": optimizer}
 
 
 def nest_optimizers(entries: dict[str, Any]) -> None:
@@ -85,4 +150,4 @@ def unnest_optimizers(entries: dict[str, Any]) -> None:
     """Undo ``nest_optimizers``."""
     stored = entries.get("optimizer")
     if isinstance(stored, Mapping) and "param_groups" not in stored:
-        entries.update(named_optimizers(entries.pop("optimizer").items()))
+        entries.update(named_optimizers(entries.pop("optimizer")))

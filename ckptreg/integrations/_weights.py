@@ -82,18 +82,14 @@ def _check_warm_start(report: LoadReport, averages: Container[str]) -> None:
 
 
 def _check_evaluation(report: LoadReport, model: Unwrapped) -> None:
-    problems = [
-        f"{entry.key!r} is {entry.reason}"
-        for entry in report.entries
-        if entry.action == "mismatched"
-    ][:6]
-    tensors = model.tensors()
-    missing = [
-        entry.key
-        for entry in report.entries
-        if entry.action == "missing"
-        if entry.kind != "buffer" or not _is_index(tensors.get(entry.key))
-    ]
+    mismatched = [entry for entry in report.entries if entry.action == "mismatched"]
+    problems = [f"{entry.key!r} is {entry.reason}" for entry in mismatched[:6]]
+    # A model makes its own counts, indices and masks, so the file may lack those.
+    indices = {
+        k for k, t in model.tensors().items() if not (t.is_floating_point() or t.is_complex())
+    }
+    absent = [entry for entry in report.entries if entry.action == "missing"]
+    missing = [entry.key for entry in absent if entry.kind != "buffer" or entry.key not in indices]
     if missing:
         problems.append(f"the file lacks {listing(missing)}")
     if spare := _spare_layers(report.unexpected, model):
@@ -105,11 +101,6 @@ def _check_evaluation(report: LoadReport, model: Unwrapped) -> None:
             "purpose, give the Hook a plugin with when=['eval'] that accounts for these keys, or "
             "strict=False."
         )
-
-
-def _is_index(buffer: Any) -> bool:
-    """Whether a buffer holds counts, indices or a mask. A model makes those for itself."""
-    return buffer is not None and not (buffer.is_floating_point() or buffer.is_complex())
 
 
 def _spare_layers(keys: list[str], model: Unwrapped) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 
@@ -26,12 +26,10 @@ def assign(section: Any, name: str, value: Any) -> None:
         setattr(section, name, value)
 
 
-def apex_amp(config: Any, path: str) -> Any:
-    """apex's ``amp`` module, if the level at ``path`` calls for it and it is installed."""
-    if option(config, path) in (None, "", "O0"):
-        return None
-    try:
-        from apex import amp
-    except ImportError:
-        return None
-    return amp
+def training_state(config: Any, level: str, optimizer: Any, lr_scheduler: Any) -> dict[str, Any]:
+    """A script's state besides the model. ``level`` is where the config has apex's level."""
+    amp = None
+    if option(config, level) not in (None, "", "O0"):
+        with suppress(ImportError):  # Without apex, the scripts train in full precision.
+            from apex import amp  # type: ignore[no-redef]
+    return {"optimizer": optimizer, "lr_scheduler": lr_scheduler, "amp": amp}

@@ -11,7 +11,15 @@ Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
 def ampscaler_get_grad_norm(parameters: Parameters, norm_type: float = 2.0) -> torch.Tensor:
-    """The p-norm of all the gradients that exist, taken as one vector. 0 if there are none."""
+    """The p-norm of all the gradients that exist, taken as one vector. 0 if there are none.
+
+    Args:
+        parameters: One parameter, or several.
+        norm_type: The p, which may be infinite.
+
+    Returns:
+        The norm.
+    """
     tensors = [parameters] if isinstance(parameters, torch.Tensor) else parameters
     gradients = [p.grad.detach() for p in tensors if p.grad is not None and p.grad.numel()]
     if not gradients:
@@ -27,5 +35,13 @@ def ampscaler_get_grad_norm(parameters: Parameters, norm_type: float = 2.0) -> t
 
 
 def get_grad_norm(parameters: Parameters, norm_type: float = 2) -> float:
-    """The p-norm of all the gradients that exist, as a float."""
+    """The p-norm of all the gradients that exist, as a float.
+
+    Args:
+        parameters: One parameter, or several.
+        norm_type: The p, which may be infinite.
+
+    Returns:
+        The norm.
+    """
     return float(ampscaler_get_grad_norm(parameters, norm_type))

@@ -10,23 +10,22 @@ import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ckptreg import Checkpointer, ConfigError, History, LoadReport, MismatchError, Purpose
+from ckptreg import ConfigError, History, LoadReport, MismatchError
 from ckptreg._errors import listing
-from ckptreg._formats.tensors import TensorReader
-from ckptreg._run.header import header_of
 from ckptreg._secrets import scrub
 from ckptreg._session.loading import load_module
+from ckptreg._session.opened import open_weights
 from ckptreg._session.standalone import resume_file
-from ckptreg._storage.sources import open_source
 from ckptreg_compat.bests import best_scores
 from ckptreg_compat.configs import option
 from ckptreg_compat.messages import speaking_to
 from ckptreg_compat.ranks import world_size
-from ckptreg_compat.searching import FilePath, log_search
+from ckptreg_compat.searching import FilePath, log_search, open_run
 
 _SMALL_ENTRIES = ("epoch", "config", "metrics", "max_accuracy", "max_miou", "scaler", "amp")
 _CHECK_CONFIG = "Check that the config builds the model that this file was trained with."
@@ -66,22 +65,18 @@ class Loader:
         self, source: FilePath, model: nn.Module, policy: Any, logger: logging.Logger
     ) -> None:
         self._source, self._model, self._policy, self._logger = source, model, policy, logger
-        with open_source(source) as contents:
-            header, self._name = header_of(contents), contents.name
-            data = contents.data if isinstance(contents.data, Mapping) else {}
-            small = {name: data[name] for name in _SMALL_ENTRIES if name in data}
-            self.entries: dict[str, Any] = TensorReader(contents.name).load(small)
-        key = policy.layout.keys.get("model", "model")
-        self._key = key if isinstance(data.get(key), Mapping) else None
+        with open_weights(source, None) as file:
+            self.entries = {name: file[name] for name in _SMALL_ENTRIES if name in file}
+        epoch = self.entries.get("epoch")
+        self.next_epoch = int(policy.layout.first_step if epoch is None else epoch + 1)
+        self._name, data = file.name, file.data if isinstance(file.data, Mapping) else {}
         self._held = {name for name, value in data.items() if value is not None}
         self._group_sizes = _sizes(option(data, "optimizer.param_groups"))
-        if header and header.mark:
-            logger.warning(f"{self._name} is marked: {header.mark}. It is loaded as you ask.")
-
-    @property
-    def next_epoch(self) -> int:
-        epoch = self.entries.get("epoch")
-        return int(self._policy.layout.first_step if epoch is None else epoch + 1)
+        key = policy.layout.keys.get("model", "model")
+        key = key if isinstance(data.get(key), Mapping) else None
+        self._load = partial(load_module, model, source, key=key, plugins=[policy], strict=False)
+        if file.header and file.header.mark:
+            logger.warning(f"{file.name} is marked: {file.header.mark}. It is loaded as you ask.")
 
     def can_resume(self, optimizer: Any, lr_scheduler: Any) -> bool:
         """Whether there is training state to restore. If the file lacks it, that is logged."""
@@ -94,9 +89,21 @@ class Loader:
             )
         return not absent
 
-    def saved_with_apex(self, level: str) -> bool:
-        """False if the stored config says that apex was off, so that its state means nothing."""
-        return bool(option(self.entries.get("config"), level) != "O0")
+    def load_as_asked(self, state: dict[str, Any], *, evaluating: bool, amp_level: str) -> bool:
+        """Evaluate, resume, or failing that take the weights. Gives whether it was a resume.
+
+        ``amp_level`` is where the config has apex's level.
+        """
+        if evaluating:
+            self.evaluate()
+        elif not self.can_resume(state["optimizer"], state["lr_scheduler"]):
+            self.warm_start([])  # A policy's changes are only for weights that are given as such.
+        else:
+            if option(self.entries.get("config"), amp_level) == "O0":
+                state["amp"] = None  # apex was off, so its stored state means nothing.
+            self.resume(state, self.fit())
+            return True
+        return False
 
     def has_groups_of(self, optimizer: Any) -> bool:
         """Whether the stored optimizer has as many parameters in each group. torch asks no more."""
@@ -104,19 +111,19 @@ class Loader:
 
     def evaluate(self) -> None:
         """Fill the model for an evaluation, which must not run on any random weights."""
-        log_report(self._load([self._policy], "eval", accept=require_filled), self._logger)
+        log_report(self._load(purpose="eval", accept=require_filled), self._logger)
 
     def warm_start(
         self, plugins: Iterable[Any], accept: Callable[[LoadReport], None] | None = None
     ) -> LoadReport:
         """Fill the model for a new run. ``accept`` gets the report, and may raise to refuse it."""
-        report = self._load(plugins, "init", accept=accept, strict=True)
+        report = self._load(plugins=plugins, purpose="init", accept=accept, strict=True)
         log_report(report, self._logger)
         return report
 
     def fit(self) -> LoadReport:
         """How a resume would fill the model. Nothing is changed, and other shapes are refused."""
-        return self._load([self._policy], "resume", accept=_require_same_shapes, dry_run=True)
+        return self._load(purpose="resume", accept=_require_same_shapes, dry_run=True)
 
     def resume(self, state: Mapping[str, Any], fit: LoadReport, *, rng: bool = True) -> None:
         """Restore the model and the rest of the state, all or nothing."""
@@ -143,32 +150,10 @@ class Loader:
         folder, name = os.path.split(os.path.expanduser(self._source))
         match, history = self._policy.layout.match(name), History()
         if match and os.path.isdir(folder or "."):
-            state, plugins = {"model": self._model}, [self._policy]
-            with Checkpointer(folder or ".", state, plugins=plugins, distributed=False) as run:
-                history = run.history
+            history = open_run(folder or ".", self._policy).history
         # A best that came between two saves is newer than the latest file, and stays in its run.
         up_to = None if match and match.role == "latest" else self.next_epoch - 1
         return best_scores(self._policy.tracks, self.entries, history, up_to)
-
-    def _load(
-        self,
-        plugins: Iterable[Any],
-        purpose: Purpose,
-        *,
-        accept: Callable[[LoadReport], None] | None,
-        strict: bool = False,
-        dry_run: bool = False,
-    ) -> LoadReport:
-        return load_module(
-            self._model,
-            self._source,
-            plugins=plugins,
-            purpose=purpose,
-            key=self._key,
-            strict=strict,
-            dry_run=dry_run,
-            accept=accept or (lambda report: None),
-        )
 
 
 def log_report(report: LoadReport, logger: logging.Logger) -> None:

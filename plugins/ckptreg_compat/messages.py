@@ -60,9 +60,15 @@ def speaking_to(logger: Any, if_mismatched: str = "") -> Iterator[None]:
 
     Warnings and errors are still raised. ``if_mismatched`` is the way out of a ``MismatchError``.
     """
+
+    def log_warnings(level: int, message: str) -> None:
+        # The drop-ins report their progress themselves, in epochs.
+        if level >= logging.WARNING and (message := in_script_terms(message)):
+            logger.log(logging.WARNING, message)
+
     propagate = core_logger.propagate
     if logger is not core_logger:
-        relay_to(_Rewording(logger))
+        relay_to(log_warnings)
         core_logger.propagate = False  # Or the root logger would also get the core's own words.
     try:
         with _warnings_reworded():
@@ -70,23 +76,11 @@ def speaking_to(logger: Any, if_mismatched: str = "") -> Iterator[None]:
     except CheckpointError as error:
         way_out = if_mismatched if isinstance(error, MismatchError) else ""
         error.args = (f"{in_script_terms(str(error))}\n{way_out}".strip(),)
-        logger.error(str(error))  # A traceback does not reach the log file.
+        logger.log(logging.ERROR, str(error))  # A traceback does not reach the log file.
         raise
     finally:
         relay_to(None)
         core_logger.propagate = propagate
-
-
-class _Rewording(logging.Logger):
-    """Passes on the core's warnings. The drop-ins report their progress themselves, in epochs."""
-
-    def __init__(self, target: Any) -> None:
-        super().__init__(__name__, logging.WARNING)
-        self._target = target
-
-    def handle(self, record: logging.LogRecord) -> None:
-        if message := in_script_terms(record.getMessage()):
-            self._target.warning(message)
 
 
 @contextmanager
@@ -102,20 +96,3 @@ def _warnings_reworded() -> Iterator[None]:
             message = in_script_terms(str(warning.message)) if ours else warning.message
             if message:
                 warnings.warn_explicit(message, warning.category, warning.filename, warning.lineno)
-
-
-class Backlog:
-    """Stands in for the logger in a call that is given none, until a later call has one."""
-
-    def __init__(self) -> None:
-        self._messages: list[str] = []
-
-    def warning(self, message: str) -> None:
-        self._messages.append(message)
-
-    def error(self, message: str) -> None:
-        """An error ends the script, so there is no later call."""
-
-    def pass_to(self, logger: logging.Logger) -> None:
-        while self._messages:
-            logger.warning(self._messages.pop(0))

@@ -15,7 +15,15 @@ def is_first_rank() -> bool:
 
 
 def reduce_tensor(tensor: torch.Tensor, n: float | None = None) -> torch.Tensor:
-    """The sum over the ranks, divided by ``n`` or by their number. ``tensor`` is not changed."""
+    """The sum over the ranks, divided by ``n`` or by their number. ``tensor`` is not changed.
+
+    Args:
+        tensor: This rank's value. All ranks must make the call.
+        n: The divisor, if not the number of ranks.
+
+    Returns:
+        A new tensor, which is the same on all ranks.
+    """
     total = tensor.clone(memory_format=torch.contiguous_format)
     if world_size() > 1:
         dist.all_reduce(total)

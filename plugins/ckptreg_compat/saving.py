@@ -6,9 +6,10 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from ckptreg import Checkpoint, Checkpointer, History, Layout, Track, hookimpl
+from ckptreg import Checkpoint, History, Layout, Track, hookimpl
+from ckptreg.integrations._checkpointer import TrainerCheckpointer
 from ckptreg_compat.messages import speaking_to
 from ckptreg_compat.searching import FilePath, log_search
 
@@ -20,18 +21,14 @@ def writer(
     plugins: Iterable[Any],
     logger: logging.Logger,
     layout: Layout | None = None,
-) -> Iterator[Checkpointer]:
+) -> Iterator[TrainerCheckpointer]:
     """The run's writer for one call, while the core's messages go to the script's log."""
     log_search(directory, logger)
     # The other ranks are not in this call, so it must not wait for them. The directory is free
     # between calls, so a `ckptreg prune` may be at work in it, and must not end the run.
-    with (
-        speaking_to(logger),
-        Checkpointer(
-            directory, state, plugins=plugins, layout=layout, distributed=False, lock_timeout=600
-        ) as run,
-    ):
-        yield run
+    options: Any = {"plugins": plugins, "layout": layout, "distributed": False, "lock_timeout": 600}
+    with speaking_to(logger), TrainerCheckpointer(directory, state, **options) as run:
+        yield cast(TrainerCheckpointer, run)
 
 
 def report_save(saved: Checkpoint | None, logger: logging.Logger) -> bool:

@@ -11,12 +11,25 @@ from ckptreg._policy.policy import Policy
 from ckptreg._run import finding
 from ckptreg._run.directory import Directory
 from ckptreg._storage.sources import store_at
-from ckptreg_compat.messages import Backlog, speaking_to
+from ckptreg_compat.messages import speaking_to
 
 FilePath = str | os.PathLike[str]
 
+
+class Backlog(list[tuple[int, str]]):
+    """Stands in for the logger in a call that is given none, until a later call has one."""
+
+    def log(self, level: int, message: str) -> None:
+        self.append((level, message))
+
+
 # By directory. The scripts give `auto_resume_helper` no logger, but the next load or save has one.
 _backlogs: defaultdict[str, Backlog] = defaultdict(Backlog)
+
+
+def open_run(directory: FilePath, policy: Any) -> Directory:
+    """A run's directory, to be read."""
+    return Directory(store_at(directory), Policy.of([policy]))
 
 
 def find_newest(output_dir: FilePath, policy: Any) -> str | None:
@@ -24,8 +37,7 @@ def find_newest(output_dir: FilePath, policy: Any) -> str | None:
     names = os.listdir(output_dir) if os.path.isdir(output_dir) else []
     print(f"Checkpoints in {output_dir}: {sorted(filter(policy.layout.match, names))}")
     with speaking_to(backlog_of(output_dir)):
-        run = Directory(store_at(output_dir), Policy.of([policy]))
-        newest = finding.verified(finding.newest_to_resume, run)
+        newest = finding.verified(finding.newest_to_resume, open_run(output_dir, policy))
     return None if newest is None else os.path.join(output_dir, os.path.basename(newest))
 
 
@@ -36,4 +48,5 @@ def backlog_of(directory: FilePath) -> Backlog:
 
 def log_search(directory: FilePath, logger: logging.Logger) -> None:
     """Put those warnings in the script's log."""
-    _backlogs.pop(os.path.realpath(directory), Backlog()).pass_to(logger)
+    for level, message in _backlogs.pop(os.path.realpath(directory), ()):
+        logger.log(level, message)

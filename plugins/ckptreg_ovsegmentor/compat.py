@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 import ckptreg
-from ckptreg import Checkpointer, ConfigError, CorruptCheckpointError
+from ckptreg import ConfigError, CorruptCheckpointError
 from ckptreg._errors import warn
 from ckptreg._state import divergence
 from ckptreg._state.wrappers import Unwrapped
-from ckptreg_compat.configs import apex_amp, assign, option
+from ckptreg.integrations._checkpointer import TrainerCheckpointer
+from ckptreg_compat.configs import assign, option, training_state
 from ckptreg_compat.gradients import get_grad_norm
 from ckptreg_compat.loading import opened
 from ckptreg_compat.messages import speaking_to
@@ -54,13 +55,26 @@ def save_checkpoint(
 
     A suffix that starts with ``best``, such as ``best_miou``, writes a file of that name instead.
     Any other goes in the numbered file's name.
+
+    Args:
+        config: The script's config.
+        epoch: The epoch that has just been trained.
+        model: The model, which may be wrapped.
+        metrics: The best scores so far, such as ``max_miou``.
+        optimizer: Its optimizer.
+        lr_scheduler: Its scheduler.
+        suffix: Which file to write.
+
+    Raises:
+        ConfigError: A metric has the name of one of the file's entries.
+        StorageError: The file cannot be written. Earlier checkpoints are intact.
     """
     if taken := [name for name in metrics if name in _RESERVED]:
         raise ConfigError(f"A metric cannot be called {taken[0]!r}: the checkpoint uses that name.")
     if not is_first_rank():
         return
     label, layout, logger = suffix.removeprefix("_"), OVSegmentor.layout, _logger(config)
-    state = {"model": model, **_training_state(config, optimizer, lr_scheduler)}
+    state = {"model": model, **training_state(config, _AMP_LEVEL, optimizer, lr_scheduler)}
     entries = {"metrics": dict(metrics), "config": config, **metrics}
     if label.startswith("best") and label != "best_miou":
         # The run has one best name. This is a file beside it, which nothing ranks or deletes.
@@ -87,38 +101,59 @@ def load_checkpoint(
     With ``evaluate.eval_only``, or from a file with no training state, only weights load and the
     scores are empty. An absent score reads as 0.0.
 
+    Args:
+        config: The script's config.
+        model: The model, which may be wrapped.
+        optimizer: Its optimizer.
+        lr_scheduler: Its scheduler.
+
+    Returns:
+        The best scores so far, by name.
+
     Raises:
         MismatchError: The file does not fit or, with ``eval_only``, leaves a parameter unfilled.
     """
     source, evaluating = config.checkpoint.resume, config.evaluate.eval_only
     policy, weights_option = _policy(_SCORES), None if evaluating else "--resume"
     with opened(source, model, policy, _logger(config), weights_option=weights_option) as file:
-        if evaluating:
-            file.evaluate()
-            return defaultdict(float)
-        if not file.can_resume(optimizer, lr_scheduler):
-            file.warm_start([])  # The policy's changes are for a file of stage 1.
+        state = training_state(config, _AMP_LEVEL, optimizer, lr_scheduler)
+        if not file.load_as_asked(state, evaluating=evaluating, amp_level=_AMP_LEVEL):
             return defaultdict(float)
         metrics: defaultdict[str, Any] = defaultdict(float, file.entries.get("metrics") or {})
         bests = file.best_scores().items()
         metrics.update({name: best for name, best in bests if best > metrics.get(name, 0.0)})
-        state = _training_state(config, optimizer, lr_scheduler)
-        if not file.saved_with_apex(_AMP_LEVEL):
-            del state["amp"]
-        file.resume(state, file.fit())
     assign(config.train, "start_epoch", file.next_epoch)
     return metrics
 
 
 def load_checkpoint_stage1(config: Any, model: nn.Module) -> None:
-    """Warm-start from ``config.checkpoint.stage1_checkpoint``, momentum encoder included."""
+    """Warm-start from ``config.checkpoint.stage1_checkpoint``, momentum encoder included.
+
+    Args:
+        config: The script's config.
+        model: The model, which may be wrapped.
+
+    Raises:
+        MismatchError: The file does not fit the model, which is unchanged.
+    """
     policy, source = OVSegmentor(), config.checkpoint.stage1_checkpoint
     with opened(source, model, policy, _logger(config), weights_option=_STAGE_1) as file:
         file.warm_start([policy])
 
 
 def auto_resume_helper(output_dir: FilePath) -> str | None:
-    """``checkpoint.pth`` or, if that is absent, damaged or behind, the newest sound file."""
+    """``checkpoint.pth`` or, if that is absent, damaged or behind, the newest sound file.
+
+    Args:
+        output_dir: The run's directory.
+
+    Returns:
+        The path to resume, or None if the run has no checkpoint.
+
+    Raises:
+        CorruptCheckpointError: Every checkpoint is damaged.
+        DivergedError: Every checkpoint is marked, or the run keeps diverging.
+    """
     newest = find_newest(output_dir, OVSegmentor())
     latest = os.path.join(output_dir, "checkpoint.pth")
     if newest in (None, latest) or not os.path.isfile(latest):
@@ -126,7 +161,7 @@ def auto_resume_helper(output_dir: FilePath) -> str | None:
     try:
         epoch = ckptreg.read(latest).get("epoch")
     except CorruptCheckpointError as error:
-        backlog_of(output_dir).warning(f"{error} Using {newest} instead.")
+        backlog_of(output_dir).log(logging.WARNING, f"{error} Using {newest} instead.")
         return newest
     match = OVSegmentor.layout.match(os.path.basename(str(newest)))
     behind = epoch is None or (match and match.step is not None and match.step > epoch)
@@ -158,7 +193,7 @@ def _save_beside(
 
 
 def _save_best(
-    run: Checkpointer,
+    run: TrainerCheckpointer,
     epoch: int,
     model: nn.Module,
     metrics: Mapping[str, Any],
@@ -170,11 +205,10 @@ def _save_best(
     scores = {"miou": metrics["max_miou"], "max_accuracy": metrics.get("max_accuracy") or None}
     saved = run.history.at(epoch)
     if saved and _holds(ckptreg.read(saved.path), model, metrics):
-        run.record_metrics(epoch, scores)
-        return
-    if saved and os.path.basename(saved.path) != run.layout.best:
+        run.saved_step = epoch
+    elif saved and os.path.basename(saved.path) != run.layout.best:
         logger.warning(f"Epoch {epoch} has changed since its save, so {saved.path} is replaced.")
-    run.save(epoch, scores, only_if_best=True)
+    run.record_validation(epoch, scores)
 
 
 def _holds(data: Mapping[str, Any], model: nn.Module, metrics: Mapping[str, Any]) -> bool:
@@ -191,11 +225,6 @@ def _holds(data: Mapping[str, Any], model: nn.Module, metrics: Mapping[str, Any]
             isinstance(data.get(n), int | float | str) and data[n] == metrics[n] for n in others
         )
     )
-
-
-def _training_state(config: Any, optimizer: Any, lr_scheduler: Any) -> dict[str, Any]:
-    amp = apex_amp(config, _AMP_LEVEL)
-    return {"optimizer": optimizer, "lr_scheduler": lr_scheduler, "amp": amp}
 
 
 def _logger(config: Any) -> logging.Logger:

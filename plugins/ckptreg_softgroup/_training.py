@@ -28,6 +28,14 @@ def cosine_lr_after_step(
 
     Epochs count from 0. Groups keep the proportions that their rates had at the first call: each
     gets an ``lr_scale``, which is saved with the optimizer.
+
+    Args:
+        optimizer: The optimizer whose rates are set.
+        base_lr: The rate at the start.
+        epoch: The epoch that is about to be trained.
+        step_epoch: The epoch at which the rate begins to fall.
+        total_epochs: The epoch at which it reaches ``clip``.
+        clip: The lowest rate.
     """
     if epoch < step_epoch:
         rate = base_lr
@@ -44,7 +52,14 @@ def cosine_lr_after_step(
 
 
 def weights_to_cpu(state_dict: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    """A copy on the CPU that further training does not change, with the modules' versions."""
+    """A copy on the CPU that further training does not change, with the modules' versions.
+
+    Args:
+        state_dict: A module's state dict, on any device.
+
+    Returns:
+        The copy.
+    """
     copied = OrderedDict(
         (key, value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value)
         for key, value in state_dict.items()
@@ -61,7 +76,14 @@ def get_max_memory() -> int:
 
 
 def cuda_cast(func: Callable[..., T]) -> Callable[..., T]:
-    """Decorate a function so that the tensors among its arguments arrive on the GPU, if any."""
+    """Decorate a function so that the tensors among its arguments arrive on the GPU, if any.
+
+    Args:
+        func: The function to decorate.
+
+    Returns:
+        The decorated function.
+    """
 
     def moved(value: Any) -> Any:
         return value.cuda() if torch.is_tensor(value) and torch.cuda.is_available() else value

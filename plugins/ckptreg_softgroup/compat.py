@@ -44,6 +44,17 @@ def checkpoint_save(
     """Write ``epoch_{epoch}.pth``, and point ``latest.pth`` at it.
 
     The epoch before is then deleted, unless it is a power of two or a multiple of ``save_freq``.
+
+    Args:
+        epoch: The epoch that has just been trained, counted from 1.
+        model: The model, which may be wrapped.
+        optimizer: Its optimizer.
+        work_dir: The run's directory.
+        save_freq: Epochs that are multiples of this are kept.
+
+    Raises:
+        ValueError: ``save_freq`` is not a whole number above 0.
+        StorageError: The file cannot be written. Earlier checkpoints are intact.
     """
     plugins = [SoftGroup(save_freq), AllButPrevious(epoch)]  # A bad option stops every rank.
     if is_first_rank():
@@ -64,6 +75,19 @@ def load_checkpoint(
     With an optimizer this is a resume, in which every shape must fit. Without one, tensors of
     another shape are skipped; if that leaves a parameter unfilled, the model refuses to be
     evaluated before it has been trained. ``strict`` refuses missing and unexpected keys.
+
+    Args:
+        checkpoint: The file's path.
+        logger: The script's logger.
+        model: The model, which may be wrapped.
+        optimizer: Its optimizer, for a resume.
+        strict: True to require the same keys in the file and the model.
+
+    Returns:
+        The epoch to go on with.
+
+    Raises:
+        MismatchError: The file does not fit the model or the optimizer, which are unchanged.
     """
     policy, option = SoftGroup(), "the config's pretrain"
     with opened(checkpoint, model, policy, logger, weights_option=option) as file:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ckptreg import MismatchError
-from ckptreg_compat.configs import apex_amp, assign, option
+from ckptreg_compat.configs import assign, option, training_state
 from ckptreg_compat.gradients import ampscaler_get_grad_norm, get_grad_norm
 from ckptreg_compat.loading import opened, require_filled
 from ckptreg_compat.ranks import is_first_rank, reduce_tensor
@@ -31,6 +31,7 @@ __all__ = [
     "save_checkpoint",
 ]
 
+_AMP_LEVEL = "AMP_OPT_LEVEL"
 _PROJECT_MAP = os.path.join("data", "map22kto1k.txt")
 
 
@@ -44,13 +45,26 @@ def save_checkpoint(
     loss_scaler: Any = None,
     logger: logging.Logger | None = None,
 ) -> None:
-    """Write ``ckpt_epoch_{epoch}.pth`` in ``config.OUTPUT``. ``loss_scaler`` may be left out."""
+    """Write ``ckpt_epoch_{epoch}.pth`` in ``config.OUTPUT``.
+
+    Args:
+        config: The script's config.
+        epoch: The epoch that has just been trained.
+        model: The model, which may be wrapped.
+        max_accuracy: The best accuracy so far.
+        optimizer: Its optimizer.
+        lr_scheduler: Its scheduler.
+        loss_scaler: The loss scaler. Scripts of the apex days pass the logger here.
+        logger: The script's logger.
+
+    Raises:
+        StorageError: The file cannot be written. Earlier checkpoints are intact.
+    """
     if not is_first_rank():
         return
-    precision, logger = _by_era(config, loss_scaler, logger)
-    state = {"model": model, "optimizer": optimizer, "lr_scheduler": lr_scheduler, **precision}
+    state, logger = _state_and_logger(config, optimizer, lr_scheduler, loss_scaler, logger)
     plugins = [Swin(), ScriptEntries({"max_accuracy": max_accuracy})]
-    with writer(config.OUTPUT, state, plugins, logger) as run:
+    with writer(config.OUTPUT, {"model": model, **state}, plugins, logger) as run:
         report_save(run.save(epoch, extra={"config": config}), logger)
 
 
@@ -66,24 +80,27 @@ def load_checkpoint(
 
     In ``EVAL_MODE``, or from a file with no training state, only weights load and this gives 0.0.
 
+    Args:
+        config: The script's config.
+        model: The model, which may be wrapped.
+        optimizer: Its optimizer.
+        lr_scheduler: Its scheduler.
+        loss_scaler: The loss scaler. Scripts of the apex days pass the logger here.
+        logger: The script's logger.
+
+    Returns:
+        The best accuracy so far.
+
     Raises:
         MismatchError: The file does not fit or, in ``EVAL_MODE``, leaves a parameter unfilled.
     """
-    precision, logger = _by_era(config, loss_scaler, logger)
+    state, logger = _state_and_logger(config, optimizer, lr_scheduler, loss_scaler, logger)
     source, weights_option = config.MODEL.RESUME, None if config.EVAL_MODE else "--pretrained"
     with opened(source, model, Swin(), logger, weights_option=weights_option) as file:
-        if config.EVAL_MODE:
-            file.evaluate()
+        if not file.load_as_asked(state, evaluating=config.EVAL_MODE, amp_level=_AMP_LEVEL):
             return 0.0
-        if not file.can_resume(optimizer, lr_scheduler):
-            file.warm_start([])  # Swin resizes only what it is given as `PRETRAINED`.
-            return 0.0
-        best = file.best_scores()["max_accuracy"]
-        if not file.saved_with_apex("AMP_OPT_LEVEL"):
-            precision.pop("amp", None)
-        file.resume({"optimizer": optimizer, "lr_scheduler": lr_scheduler, **precision}, file.fit())
-    assign(config.TRAIN, "START_EPOCH", file.next_epoch)
-    return best
+        assign(config.TRAIN, "START_EPOCH", file.next_epoch)
+        return file.best_scores()["max_accuracy"]
 
 
 def load_pretrained(
@@ -113,7 +130,18 @@ def load_pretrained(
 
 
 def auto_resume_helper(output_dir: FilePath) -> str | None:
-    """The sound checkpoint with the highest epoch, or None."""
+    """The sound checkpoint with the highest epoch, or None.
+
+    Args:
+        output_dir: The run's directory.
+
+    Returns:
+        The path to resume, or None if the run has no checkpoint.
+
+    Raises:
+        CorruptCheckpointError: Every checkpoint is damaged.
+        DivergedError: Every checkpoint is marked, or the run keeps diverging.
+    """
     return find_newest(output_dir, Swin())
 
 
@@ -123,14 +151,13 @@ class _SwinInItsRepository(Swin):
     evaluating = False
 
     def _rows(self, theirs: int, ours: int) -> list[int] | None:
-        wanted = self.class_map is None and (theirs, ours) == IMAGENET_22K_TO_1K
-        if wanted and os.path.exists(_PROJECT_MAP):
+        if self.class_map is None and (theirs, ours) == IMAGENET_22K_TO_1K:
+            if not os.path.exists(_PROJECT_MAP):
+                raise MismatchError(
+                    "Going from ImageNet-22K's head to ImageNet-1K's takes the rows of the 1,000 "
+                    f"classes from {_PROJECT_MAP}, which is not there. Run from Swin's directory."
+                )
             self.class_map = read_class_map(_PROJECT_MAP)
-        elif wanted:
-            raise MismatchError(
-                "Going from ImageNet-22K's head to ImageNet-1K's takes the rows of the 1,000 "
-                f"classes from {_PROJECT_MAP}, which is not there. Run from Swin's directory."
-            )
         rows = super()._rows(theirs, ours)
         if rows is None and self.evaluating:
             raise MismatchError(
@@ -140,9 +167,11 @@ class _SwinInItsRepository(Swin):
         return rows
 
 
-def _by_era(config: Any, scaler: Any, logger: Any) -> tuple[dict[str, Any], logging.Logger]:
-    """The mixed-precision state and the logger. apex-era scripts pass the logger one earlier."""
-    if logger is None and not hasattr(scaler, "state_dict"):
-        scaler, logger = None, scaler
-    state = {"amp": apex_amp(config, "AMP_OPT_LEVEL")} if scaler is None else {"scaler": scaler}
-    return state, logger or logging.getLogger(__name__)
+def _state_and_logger(
+    config: Any, optimizer: Any, lr_scheduler: Any, scaler: Any, logger: Any
+) -> tuple[dict[str, Any], logging.Logger]:
+    """Scripts of the apex days have no scaler, so they pass the logger in its place."""
+    state = training_state(config, _AMP_LEVEL, optimizer, lr_scheduler)
+    if hasattr(scaler, "state_dict"):
+        return {**state, "amp": None, "scaler": scaler}, logger or logging.getLogger(__name__)
+    return state, logger or scaler or logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from torch import nn
 
 from ckptreg import LoadReport, MismatchError
 from ckptreg._errors import listing
-from ckptreg_compat.configs import apex_amp, option
+from ckptreg_compat.configs import option, training_state
 from ckptreg_compat.loading import Loader, opened, require_filled
 from ckptreg_compat.messages import in_script_terms
 from ckptreg_compat.meter import AverageMeter
@@ -30,6 +30,8 @@ __all__ = [
     "reduce_tensor",
 ]
 
+_AMP_LEVEL = "TRAIN.OPT_LEVEL"
+
 
 def epoch_saving(
     config: Any,
@@ -42,13 +44,28 @@ def epoch_saving(
     working_dir: FilePath,
     is_best: bool,
 ) -> None:
-    """Write ``ckpt_epoch_{epoch}.pth`` and, if ``is_best``, a copy as ``best.pth``."""
+    """Write ``ckpt_epoch_{epoch}.pth`` and, if ``is_best``, a copy as ``best.pth``.
+
+    Args:
+        config: The script's config.
+        epoch: The epoch that has just been trained.
+        model: The model, which may be wrapped.
+        max_accuracy: The best accuracy so far.
+        optimizer: Its optimizer.
+        lr_scheduler: Its scheduler.
+        logger: The script's logger.
+        working_dir: The run's directory.
+        is_best: Whether ``max_accuracy`` is this epoch's own score.
+
+    Raises:
+        StorageError: The file cannot be written. Earlier checkpoints are intact.
+    """
     if not is_first_rank():
         return
     # ViFi-CLIP passes its wrapper, and so expects `module.` in its files. X-CLIP does neither.
     wrapped = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
     policy = ViFiCLIP() if wrapped else XCLIP()
-    state = {"model": model, **_training_state(config, optimizer, lr_scheduler)}
+    state = {"model": model, **training_state(config, _AMP_LEVEL, optimizer, lr_scheduler)}
     plugins = [policy, ScriptEntries({"max_accuracy": max_accuracy})]
     with writer(working_dir, state, plugins, logger) as run:
         # Only for a best epoch is the running maximum the epoch's own score.
@@ -66,6 +83,16 @@ def load_checkpoint(
     weights load, and this gives ``(0, 0.0)``, if there is no optimizer here or in the file, if the
     model has gained or lost trained parameters, or if another run's optimizer does not fit.
 
+    Args:
+        config: The script's config.
+        model: The model, which may be wrapped.
+        optimizer: Its optimizer, or None to take only the weights.
+        lr_scheduler: Its scheduler.
+        logger: The script's logger.
+
+    Returns:
+        The epoch to go on with, and the best accuracy so far.
+
     Raises:
         MismatchError: The weights do not fit; or they leave a parameter unfilled in a test; or the
             file is this run's own, and its optimizer does not fit.
@@ -73,6 +100,7 @@ def load_checkpoint(
     source, testing = config.MODEL.RESUME, option(config, "TEST.ONLY_TEST")
     policy, is_own = XCLIP(), bool(source) and _is_in(source, option(config, "OUTPUT"))
     weights_option = None if testing else "--resume"
+    state = training_state(config, _AMP_LEVEL, optimizer, lr_scheduler)
     with opened(source, model, policy, logger, weights_option=weights_option) as file:
         if file.can_resume(optimizer, lr_scheduler):
             fit, best = file.fit(), file.best_scores()["max_accuracy"]
@@ -81,7 +109,7 @@ def load_checkpoint(
             try:
                 if not (why := _sign_of_new_run(file, fit, optimizer, is_own=is_own)):
                     # A new run of the same model may start this way too, with its own seed.
-                    file.resume(_training_state(config, optimizer, lr_scheduler), fit, rng=is_own)
+                    file.resume(state, fit, rng=is_own)
                     return file.next_epoch, best
             except MismatchError as error:
                 if is_own and not testing:
@@ -109,7 +137,18 @@ def _sign_of_new_run(file: Loader, fit: LoadReport, optimizer: Any, *, is_own: b
 
 
 def auto_resume_helper(output_dir: FilePath) -> str | None:
-    """The sound checkpoint with the highest epoch, or None."""
+    """The sound checkpoint with the highest epoch, or None.
+
+    Args:
+        output_dir: The run's directory.
+
+    Returns:
+        The path to resume, or None if the run has no checkpoint.
+
+    Raises:
+        CorruptCheckpointError: Every checkpoint is damaged.
+        DivergedError: Every checkpoint is marked, or the run keeps diverging.
+    """
     return find_newest(output_dir, XCLIP())
 
 
@@ -118,7 +157,15 @@ def generate_text(
 ) -> torch.Tensor:
     """The tokens of the names in ``data.classes``, a list of (id, name): 77 for each class.
 
-    ``tokenize`` defaults to that of the ``clip`` package, which both projects bring along.
+    Args:
+        data: A data set with ``classes``.
+        tokenize: Turns names into tokens. By default it is that of the project's ``clip`` package.
+
+    Returns:
+        A row of tokens for each class.
+
+    Raises:
+        ImportError: There is neither a ``tokenize`` nor a ``clip`` package.
     """
     if tokenize is None:
         try:
@@ -130,11 +177,6 @@ def generate_text(
             ) from error
         tokenize = clip.tokenize
     return tokenize([str(name) for _, name in data.classes])
-
-
-def _training_state(config: Any, optimizer: Any, lr_scheduler: Any) -> dict[str, Any]:
-    amp = apex_amp(config, "TRAIN.OPT_LEVEL")
-    return {"optimizer": optimizer, "lr_scheduler": lr_scheduler, "amp": amp}
 
 
 def _is_in(source: FilePath, directory: FilePath | None) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from mmcv.runner import HOOKS, BaseRunner, CheckpointHook, Hook, IterBasedRunner, allreduce_params
@@ -11,11 +11,11 @@ from mmcv.utils import Registry
 
 import ckptreg
 from ckptreg._errors import logger, warn
-from ckptreg._policy.registry import Plugins
 from ckptreg.integrations import _stock, _weights
 from ckptreg.integrations._checkpointer import TrainerCheckpointer
 from ckptreg.integrations._relay import relay_to
-from ckptreg.integrations.mmcv import _files, _neighbours
+from ckptreg.integrations.mmcv import _neighbours
+from ckptreg.integrations.mmcv._state import RunnerState
 
 _BEFORE_LOGGERS = 89  # They are VERY_LOW, which is 90, and clear the scores that they log.
 
@@ -40,65 +40,33 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
     def __init__(
         self,
         *args: Any,
-        plugins: Sequence[Any] = (),
-        resume: bool | str | os.PathLike[str] = True,
-        init_from: str | os.PathLike[str] | None = None,
-        skip: Iterable[str] = (),
-        strict: bool = True,
-        background: bool = False,
-        check_finite: bool = True,
-        storage_options: Mapping[str, Any] | None = None,
         filename_tmpl: str | None = None,
         create_symlink: bool = True,
         meta: Mapping[str, Any] | None = None,
-        **stock: Any,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **stock)
-        _stock.check_arguments(
-            self,
-            plugins=plugins,
-            resume=resume,
-            init_from=init_from,
-            skip=skip,
-            strict=strict,
-            background=background,
-            check_finite=check_finite,
-            storage_options=storage_options,
-        )
+        super().__init__(*args, **kwargs)
+        self._options = _stock.take_options(self, but=["init_key", "preemption", "every_minutes"])
         if self.file_client_args and self.file_client_args.get("backend") != "disk":
             raise ckptreg.ConfigError(
                 "file_client_args can only name the 'disk' backend. For other storage, give a URL "
                 "that fsspec knows as out_dir, and storage_options."
             )
-        Plugins(plugins)  # So that a bad plugin fails now, and not once the data has loaded.
-        self._plugins, self._check_finite = plugins, check_finite
-        self._resume, self._init_from, self._skip, self._strict = resume, init_from, skip, strict
-        self._background, self._storage_options, self._meta = background, storage_options, meta
-        self._layout = _files.layout(
-            filename_tmpl, by_epoch=self.by_epoch, create_symlink=create_symlink
+        template = filename_tmpl or ("epoch_{}.pth" if self.by_epoch else "iter_{}.pth")
+        self._layout = ckptreg.Layout(
+            _stock.numbered_name(template),
+            first_step=1,
+            latest="latest.pth" if create_symlink else None,
+            keys={"model": "state_dict"},
+            # A stock `iter_4.pth` says 3 in its meta, so by iteration the name is what counts.
+            step_key=("meta", "epoch") if self.by_epoch else None,
         )
-        self._late = _Late(self)
-        self._saved: int | None = None
-        self._generators: dict[str, Any] | None = None
-        self._checkpointer: TrainerCheckpointer | None = None
-        self._unconfirmed: int | None = None
-
-    @property
-    def checkpointer(self) -> TrainerCheckpointer:
-        """The run's ``Checkpointer``, once the run has begun."""
-        if self._checkpointer is None:
-            raise ckptreg.ConfigError(
-                "MMCVHook has not had its before_run call, so it cannot save. Register it before "
-                "the run begins, and start that with runner.run()."
-            )
-        return self._checkpointer
+        self._meta, self._late = meta or {}, _Late(self)
+        self._before_evaluation: dict[str, Any] | None = None  # The random generators.
+        self._run: TrainerCheckpointer | None = None
 
     def before_run(self, runner: BaseRunner) -> None:
-        if any(isinstance(hook, CheckpointHook) and hook is not self for hook in runner.hooks):
-            raise ckptreg.ConfigError(
-                "The runner has a second checkpoint hook, which would write the same files. "
-                "Give MMCVHook as checkpoint_config, not in custom_hooks."
-            )
+        _stock.check_only_one(self, runner, CheckpointHook, "checkpoint_config")
         if self.by_epoch and isinstance(runner, IterBasedRunner):
             raise ckptreg.ConfigError("An IterBasedRunner has no epochs: set by_epoch=False.")
         if runner.work_dir is None:
@@ -107,58 +75,42 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
             runner.register_hook(self._late, priority=_BEFORE_LOGGERS)
 
     def _start(self, runner: BaseRunner) -> None:
-        relay_to(runner.logger)
-        optimizers = _files.optimizers(runner) if self.save_optimizer else {}
-        self._checkpointer = TrainerCheckpointer(
-            _stock.directory(self.out_dir, runner.work_dir),
-            {"model": _files.model(runner), **optimizers},
-            plugins=[
-                *self._plugins,
-                _files.StockProgress(by_epoch=self.by_epoch),
-                *_stock.retention(self.max_keep_ckpts),
-            ],
-            layout=self._layout,
-            background=self._background,
-            check_finite=self._check_finite,
-            storage_options=self._storage_options,
-            translator=_files.NestedOptimizers(),
-        )
-        logger.info("Checkpoints will be saved to %s.", self.checkpointer.directory)
-        if not runner.iter:  # Else the script has resumed by itself.
-            self._load(runner)
-
-    def _load(self, runner: BaseRunner) -> None:
-        if self._resume:
-            source = None if self._resume is True else self._resume
-            resumed = self.checkpointer.resume_as_configured(
-                source, skip=self._skip, strict=self._strict
-            )
+        """Open the run, and resume or warm-start it."""
+        relay_to(runner.logger.log)
+        options, folder = self._options, _stock.directory(self.out_dir, runner.work_dir)
+        self._state = RunnerState(runner, self)
+        self._run = run = options.open_run(self, folder, self._layout, self._state)
+        if runner.iter:  # The script has resumed by itself.
+            return
+        if options.resume:
+            source = None if options.resume is True else options.resume
+            resumed = run.resume_as_configured(source, skip=options.skip, strict=options.strict)
             if resumed.path is not None:
                 self._continue(runner, resumed)
                 return
-        if self._init_from:
+        if options.init_from:
             _weights.fill(
-                _files.model(runner),
-                self._init_from,
+                self._state.model,
+                options.init_from,
                 purpose="init",
-                plugins=self._plugins,
-                strict=self._strict,
+                plugins=options.plugins,
+                strict=options.strict,
                 averages=_neighbours.average_keys(runner),
-                storage_options=self._storage_options,
+                storage_options=options.storage_options,
             )
             _neighbours.after_warm_start(runner)
 
     def _continue(self, runner: BaseRunner, resumed: ckptreg.Resumed) -> None:
         stored, done = resumed.extra["meta"], resumed.next_step - 1
+        unswapped = []
         if self.by_epoch:
-            iterations = _iterations(runner, done, stored["iter"])
-            _neighbours.after_resume(runner, {**stored, "epoch": done}, iterations)
-            unswapped = (
-                [] if stored.get("ema_swapped") else _neighbours.averagers_after(runner, self)
+            _neighbours.after_resume(
+                runner, stored, done, _iterations(runner, done, stored["iter"])
             )
+            if not stored.get("ema_swapped"):
+                unswapped = _neighbours.averagers(runner, after=self)
         else:
-            _neighbours.after_resume(runner, stored, done)
-            unswapped = []
+            _neighbours.after_resume(runner, stored, stored["epoch"], done)
             if not isinstance(runner, IterBasedRunner):
                 unswapped = _neighbours.averagers(runner)
                 warn(f"This runner cannot go back into epoch {runner.epoch}; it starts the next.")
@@ -180,52 +132,40 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
             self._step(runner, due=regular or (self.save_last and self.is_last_iter(runner)))
 
     def _step(self, runner: BaseRunner, *, due: bool) -> None:
+        if self._run is None:
+            raise ckptreg.ConfigError(
+                "MMCVHook has not had its before_run call, so it cannot save. Register it before "
+                "the run begins, and start that with runner.run()."
+            )
         if due:
-            self._save(runner)
+            self._run.save(self._finished(runner), extra=self._prepare_save(runner))
         if _neighbours.evaluates(runner, by_epoch=self.by_epoch):
-            self._generators = ckptreg.GlobalRNG().state_dict()
+            self._before_evaluation = ckptreg.GlobalRNG().state_dict()
 
     def _finished(self, runner: BaseRunner) -> int:
         return int(runner.epoch if self.by_epoch else runner.iter) + 1
 
-    def _save(self, runner: BaseRunner, scores: Mapping[str, Any] | None = None) -> None:
+    def _prepare_save(self, runner: BaseRunner, *, is_late: bool = False) -> dict[str, Any]:
+        """Give a file's extra entries. A save for a best score is late: it follows all hooks."""
         if self.sync_buffer:
             allreduce_params(runner.model.buffers())
-        self._confirm(runner)
-        step = self._finished(runner)
-        meta = _files.meta(runner, self._meta or {}, runner.iter if self.by_epoch else step)
-        if scores and self.by_epoch and _neighbours.averagers_after(runner, self):
-            meta["ema_swapped"] = True  # A save for a best score comes after those hooks too.
-        if self.checkpointer.save(step, scores, {"meta": meta}, only_if_best=bool(scores)):
-            self._unconfirmed = step
-        self._saved = step
-        if not self._background:
-            self._confirm(runner)
-
-    def _confirm(self, runner: BaseRunner) -> None:
-        """Tell the other hooks of the last save, unless it has failed or was marked as diverged."""
-        step, self._unconfirmed = self._unconfirmed, None
-        saved = None if step is None else self.checkpointer.history.at(step)
-        if saved and runner.meta is not None:
-            runner.meta.setdefault("hook_msgs", {})["last_ckpt"] = str(saved.path)
+        meta = {**self._meta, **self._state.meta(runner.iter + (0 if self.by_epoch else 1))}
+        if is_late and self.by_epoch and _neighbours.averagers(runner, after=self):
+            meta["ema_swapped"] = True
+        return {"meta": meta}
 
     def _take_scores(self, runner: BaseRunner) -> None:
-        if self._generators is None:
+        if self._run is None or self._before_evaluation is None:
             return
-        # Training must not notice an evaluation, which follows the save and is not repeated.
-        ckptreg.GlobalRNG().load_state_dict(self._generators)
-        self._generators, scores = None, _neighbours.scores(runner)
-        if self._saved == self._finished(runner):
-            self.checkpointer.record_metrics(self._saved, scores)
-        elif scores and self.checkpointer.tracks:
-            self._save(runner, scores)
+        # A resume does not repeat an evaluation, so its random draws must not affect training.
+        ckptreg.GlobalRNG().load_state_dict(self._before_evaluation)
+        self._before_evaluation, extra = None, partial(self._prepare_save, runner, is_late=True)
+        self._run.record_validation(self._finished(runner), _neighbours.scores(runner), extra)
 
     def after_run(self, runner: BaseRunner) -> None:
-        try:
-            self._confirm(runner)
-            self.checkpointer.close()
-        finally:
-            relay_to(None)
+        if self._run:
+            self._run.close()
+        relay_to(None)
 
 
 class _Late(Hook):  # type: ignore[misc]

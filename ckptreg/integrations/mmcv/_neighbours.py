@@ -10,20 +10,18 @@ import torch
 from mmcv.runner import BaseRunner, EvalHook, Fp16OptimizerHook, Hook, LrUpdaterHook
 
 
-def averagers(runner: BaseRunner) -> list[Any]:
-    """The EMA hooks. mmdetection's are not mmcv's subclasses, but have the same attributes."""
-    return [hook for hook in runner.hooks if hasattr(hook, "param_ema_buffer")]
+def averagers(runner: BaseRunner, after: Hook | None = None) -> list[Any]:
+    """The EMA hooks: all, or those that get each event after another hook does.
+
+    mmdetection's are not subclasses of mmcv's, but have the same attributes.
+    """
+    hooks = runner.hooks[runner.hooks.index(after) if after else 0 :]
+    return [hook for hook in hooks if hasattr(hook, "param_ema_buffer")]
 
 
 def average_keys(runner: BaseRunner) -> set[str]:
     """The buffers of the model in which the EMA hooks keep their averages."""
     return {key for hook in averagers(runner) for key in hook.param_ema_buffer.values()}
-
-
-def averagers_after(runner: BaseRunner, hook: Hook) -> list[Any]:
-    """The EMA hooks that get each event after this hook does."""
-    later = runner.hooks[runner.hooks.index(hook) :]
-    return [averager for averager in averagers(runner) if averager in later]
 
 
 def after_warm_start(runner: BaseRunner) -> None:
@@ -32,9 +30,11 @@ def after_warm_start(runner: BaseRunner) -> None:
             hook.model_buffers[buffer].copy_(hook.model_parameters[name].detach())
 
 
-def after_resume(runner: BaseRunner, stored: Mapping[str, Any], iterations: int) -> None:
+def after_resume(
+    runner: BaseRunner, stored: Mapping[str, Any], epochs: int, iterations: int
+) -> None:
     """Of the stored meta, take only what hooks keep there. Its config is never looked at."""
-    runner._epoch, runner._iter = stored["epoch"], iterations
+    runner._epoch, runner._iter = epochs, iterations
     runner.meta = {} if runner.meta is None else runner.meta
     messages = runner.meta.setdefault("hook_msgs", {})
     messages.update(stored.get("hook_msgs", {}))

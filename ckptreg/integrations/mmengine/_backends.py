@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
-from collections.abc import Mapping
 from typing import Any
 
 import fsspec
@@ -14,14 +12,14 @@ from mmengine.fileio.backends import prefix_to_backends
 from ckptreg import ConfigError
 from ckptreg._run.index import INDEX
 from ckptreg._storage.lease import LEASE
+from ckptreg._storage.sources import Source, StorageOptions
 
-Options = Mapping[str, Any] | None
 _LOCAL = (None, "local", "disk")
 
 
 def storage(
-    out_dir: str | os.PathLike[str] | None, backend_args: Options, storage_options: Options
-) -> tuple[str | os.PathLike[str] | None, Options]:
+    out_dir: Source | None, backend_args: StorageOptions, storage_options: StorageOptions
+) -> tuple[Source | None, StorageOptions]:
     """The ``out_dir`` and the ``storage_options`` that the core is to use.
 
     fsspec serves a URL that it knows, unless ``backend_args`` names a backend of mmengine's.

@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from ckptreg import ConfigError, NotFoundError, find_latest
-from ckptreg._errors import logger
+from ckptreg import ConfigError, NotFoundError
+from ckptreg._errors import suggestion
 from ckptreg._policy.policy import Policy
+from ckptreg._run import finding
 from ckptreg._run.directory import Directory
-from ckptreg._storage.sources import store_at
+from ckptreg._storage.sources import Source, store_at
 from ckptreg.integrations import _stock
 from ckptreg.integrations._relay import relay_to
-from ckptreg.integrations.mmengine import _backends, _files, _init_cfg, _private
-from ckptreg.integrations.mmengine._options import Options
-from ckptreg.integrations.mmengine._pointer import Pointer
-from ckptreg.integrations.mmengine._sources import Source, Sources
+from ckptreg.integrations.mmengine import _backends, _files, _init_cfg, _private, _sources
 from ckptreg.integrations.mmengine._training import Training
+
+_SKIPPABLE = ("model", "optimizer", "param_schedulers", "message_hub", "ema", "rng")
 
 
 class MMEngineHook(CheckpointHook):  # type: ignore[misc]
     """Replaces ``CheckpointHook``, and takes all of its arguments with their usual meaning.
 
     Args:
+        *args: The stock hook's arguments, which may also be given by name.
         plugins: Names, instances, or ``dict(type=..., ...)`` with a name or a class as the type.
         init_from: Weights for the first start. Later starts resume the newest sound checkpoint.
         init_key: The entry that holds the weights for a warm start, if the file has several.
@@ -45,49 +45,23 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
 
     out_dir: Any
 
-    def __init__(
-        self,
-        *args: Any,
-        plugins: Sequence[Any] = (),
-        init_from: Source | None = None,
-        init_key: str | None = None,
-        skip: str | Iterable[str] = (),
-        strict: bool = True,
-        background: bool = False,
-        check_finite: bool = True,
-        preemption: bool | Iterable[int] = False,
-        every_minutes: float | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        **stock: Any,
-    ) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         try:
-            super().__init__(*args, **stock)
+            super().__init__(*args, **kwargs)
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"MMEngineHook: {error}") from error
-        plain: dict[str, Any] = {
-            "init_from": init_from,
-            "init_key": init_key,
-            "strict": strict,
-            "background": background,
-            "check_finite": check_finite,
-        }
-        _stock.check_arguments(
-            self, plugins=plugins, skip=skip, storage_options=storage_options, **plain
-        )
-        _files.layout(self.filename_tmpl, by_epoch=self.by_epoch)
+        self.options = options = _stock.take_options(self, but=["resume"])
         backend_args = self.backend_args or self.file_client_args
-        out_dir, storage_options = _backends.storage(self.out_dir, backend_args, storage_options)
-        self.sources = Sources.of(plugins, storage_options)
-        self._options = Options(
-            self.sources,
-            out_dir,
-            skip=[skip] if isinstance(skip, str) else list(skip),
-            preemption=preemption,
-            every_minutes=every_minutes,
-            **plain,
+        self.out_url, options.storage_options = _backends.storage(
+            self.out_dir, backend_args, options.storage_options
         )
-        self._options.check()
-        _init_cfg.serve_with(self.sources)
+        _files.place(self, "")  # Checks filename_tmpl.
+        names = [*_SKIPPABLE, *options.plugin_names]
+        for name in map(str, options.skip):
+            # Single optimizers and schedulers, as in "optimizer.head", are not built yet.
+            if name.partition(".")[0] not in names:
+                raise ConfigError(f"A resume has no {name!r} to skip. {suggestion(name, names)}")
+        _init_cfg.latest_options = options
         self._first = _First(self)
         self.training: Training | None = None
         self._has_weights = False
@@ -96,18 +70,14 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         if crashed := self.training:
             self.training = None
             crashed.close()
-        self._join(runner)
+        self._take_over(runner)
 
-    def _join(self, runner: Runner) -> None:
+    def _take_over(self, runner: Runner) -> None:
         """Take over the Runner's loading. A loop that is run by hand has had no before_run."""
         if not isinstance(runner, Runner):
             raise ConfigError(f"MMEngineHook needs a Runner, not {type(runner).__name__}.")
-        if any(isinstance(hook, CheckpointHook) and hook is not self for hook in runner.hooks):
-            raise ConfigError(
-                "The Runner has a second checkpoint hook, which would write the same files. "
-                "Give MMEngineHook as default_hooks.checkpoint, not in custom_hooks."
-            )
-        relay_to(runner.logger)
+        _stock.check_only_one(self, runner, CheckpointHook, "default_hooks.checkpoint")
+        relay_to(runner.logger.log)
         if self._first not in runner.hooks:
             self._has_weights = False
             _private.take_over_loading(runner)
@@ -117,7 +87,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         """Open the run, and resume or warm-start it unless the script has done so itself."""
         if self.training:
             return
-        training = self._open(runner)
+        self.training = training = Training(self, runner)
         try:
             if not (_private.script_has_loaded(runner) or runner.iter):
                 training.start()
@@ -127,41 +97,37 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             raise
         self._has_weights = True
 
-    def _open(self, runner: Runner) -> Training:
-        self.training = training = Training(self, self._options, runner)
-        self.out_dir = str(training.checkpointer.directory)
-        logger.info("Checkpoints will be saved to %s.", self.out_dir)
-        return training
-
     def load_for_evaluation(self, runner: Runner) -> None:
         """Load the weights that the config names, unless the model has its weights already."""
         if self._has_weights or self.training or _private.script_has_loaded(runner):
             return
-        load = partial(self.sources.load, runner, purpose="eval", strict=self._options.strict)
-        if source := _private.load_from(runner):
-            load(source)
-        elif _private.resumes(runner) or self._options.init_from:
-            folder, layout = self._options.place(self, runner)
-            options, pointer = self.sources.storage_options, Pointer(runner.work_dir)
-            history = Directory(store_at(folder, options), Policy.of(layout=layout)).history
-            source = pointer.before_leftovers(history)
-            if source := source or find_latest(folder, layout=layout, storage_options=options):
-                load(source)
-            elif not pointer.follow(layout, load):
-                raise NotFoundError(
-                    f"{folder} has no checkpoint to evaluate. Give one as load_from. To evaluate "
-                    "the model as it was built, set resume=False and leave out init_from."
-                )
-        else:
-            return
-        self._has_weights = True
+        if self._asks_for_weights(runner):
+            source = _private.load_from(runner) or self._newest_checkpoint(runner)
+            _sources.load(runner, source, self.options, "eval")
+            self._has_weights = True
+
+    def _asks_for_weights(self, runner: Runner) -> bool:
+        return bool(
+            _private.load_from(runner) or _private.resumes(runner) or self.options.init_from
+        )
+
+    def _newest_checkpoint(self, runner: Runner) -> Source:
+        folder, layout = _files.place(self, runner.work_dir)
+        run = Directory(store_at(folder, self.options.storage_options), Policy.of(layout=layout))
+        pointed = _files.pointed_to(runner.work_dir, run, self.options.storage_options)
+        if source := pointed or finding.verified(finding.newest_sound, run):
+            return source
+        raise NotFoundError(
+            f"{folder} has no checkpoint to evaluate. Give one as load_from. To evaluate the model "
+            "as it was built, set resume=False and leave out init_from."
+        )
 
     def before_train(self, runner: Runner) -> None:
-        self._join(runner)
+        self._take_over(runner)
         self.load_for_training(runner)
 
     def before_val(self, runner: Runner) -> None:
-        self._join(runner)
+        self._take_over(runner)
         self.load_for_evaluation(runner)
 
     before_test = before_val
@@ -177,7 +143,8 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             self._step(runner, runner.iter + 1, regular, self.is_last_train_iter(runner))
 
     def _step(self, runner: Runner, step: int, regular: bool, last: bool) -> None:
-        training = self.training or self._open(runner)  # It may have been registered mid-run.
+        # The Hook may have been registered in the middle of the run.
+        self.training = training = self.training or Training(self, runner)
         if regular or (last and self.save_last) or training.checkpointer.due():
             training.save(step)
 
@@ -192,8 +159,8 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
 
     def after_run(self, runner: Runner) -> None:
         relay_to(None)
-        asked = _private.load_from(runner) or _private.resumes(runner) or self._options.init_from
-        if asked and not (self._has_weights or _private.script_has_loaded(runner)):
+        is_loaded = self._has_weights or _private.script_has_loaded(runner)
+        if self._asks_for_weights(runner) and not is_loaded:
             raise ConfigError(
                 "No weights were loaded, so these results mean nothing. Have the custom loop call "
                 "the hook point before_train, before_val or before_test."
@@ -201,7 +168,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
 
 
 class _First(Hook):  # type: ignore[misc]
-    """Loading has to precede all other hooks and saving has to follow them, so it takes two.
+    """A second hook that runs first, since loading has to precede all other hooks.
 
     Loading waits until a loop starts, since only then is it known which: ``before_run`` is the
     same for training and for testing, and comes before ``init_weights``.

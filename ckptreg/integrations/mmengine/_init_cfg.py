@@ -13,24 +13,25 @@ from typing import Any
 from mmengine.runner import Runner
 from torch import nn
 
-from ckptreg import MismatchError
-from ckptreg._errors import listing
+from ckptreg import MismatchError, read_weights
+from ckptreg._errors import listing, logger
 from ckptreg.integrations._relay import relay_to
-from ckptreg.integrations.mmengine import _private
-from ckptreg.integrations.mmengine._sources import Sources
+from ckptreg.integrations._stock import Options
+from ckptreg.integrations.mmengine import _private, _sources
 
-_latest = Sources()
-
-
-def serve_with(sources: Sources) -> None:
-    """Use this Hook's plugins for modules that are initialised outside any Runner."""
-    global _latest
-    _latest = sources
+# Those of the Hook that was built last, for a module that is initialised outside any Runner.
+latest_options = Options()
 
 
 def read(filename: str) -> dict[str, Any]:
     """The file's weights after the plugins. The module then loads them in its own way."""
-    weights = _sources().read_weights(filename)
+    options = _options_of_runner()
+    weights, report = read_weights(
+        _sources.resolved(filename),
+        plugins=_sources.plugins_for(filename, options),
+        storage_options=options.storage_options,
+    )
+    logger.info("Read %s", report)
     for caller in _callers():
         module = caller.get("self")
         if isinstance(module, nn.Module) and (item := _naming(module, filename)):
@@ -47,23 +48,21 @@ def _callers() -> Iterator[Mapping[str, Any]]:
             yield frame.f_locals
 
 
-def _sources() -> Sources:
+def _options_of_runner() -> Options:
+    """The options of the Hook in the Runner that is at work."""
     callers = [caller for caller in _callers() if isinstance(caller.get("self"), Runner)]
-    for caller in callers:
-        if "default_hooks" in caller:  # The constructor, which builds the hooks after the model.
-            hooks = [(caller["default_hooks"] or {}).get("checkpoint")]
-            break
-    else:
-        if not callers:
-            return _latest
-        hooks = callers[0]["self"].hooks
-    relay_to(callers[0]["self"].logger)
-    for hook in hooks:
+    if not callers:
+        return latest_options
+    runner = callers[0]["self"]
+    relay_to(runner.logger.log)
+    # The constructor builds the hooks after the model, so there only their configs exist.
+    configs = [c["default_hooks"] or {} for c in callers if "default_hooks" in c]
+    for hook in [configs[0].get("checkpoint")] if configs else runner.hooks:
         if isinstance(hook, Mapping):
-            return Sources.of(hook.get("plugins", ()), hook.get("storage_options"))
-        if isinstance(sources := getattr(hook, "sources", None), Sources):
-            return sources
-    return Sources()
+            return Options(hook.get("plugins", ()), hook.get("storage_options"))
+        if isinstance(options := getattr(hook, "options", None), Options):
+            return options
+    return Options()
 
 
 def _naming(module: nn.Module, filename: str) -> Mapping[str, Any] | None:

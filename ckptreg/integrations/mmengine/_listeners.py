@@ -48,12 +48,13 @@ def averages_restored(runner: Runner, *, always: bool = False) -> Iterator[None]
     """Put the averaged models back after an error, since their hooks load them before any check."""
     live = [value for ema in averages(runner) for value in ema.state_dict().values()]
     copies = [(value, value.to("cpu", copy=True)) for value in live if hasattr(value, "copy_")]
-    with ExitStack() as undo:
-        for value, copy in copies:
-            undo.callback(value.copy_, copy)
+    restore = True
+    try:
         yield
-        if not always:
-            undo.pop_all()
+        restore = always
+    finally:
+        for value, copy in copies if restore else ():
+            value.copy_(copy)
 
 
 class _Diversion:

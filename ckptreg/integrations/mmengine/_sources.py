@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from mmengine import runner as zoo
-from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
-from mmengine.utils import get_object_from_string
 from torch import nn
 
 import ckptreg
 from ckptreg._errors import logger
 from ckptreg._mmengine_scheme import SCHEME
 from ckptreg._secrets import scrub
-from ckptreg._storage.sources import is_url
+from ckptreg._session import ranks
+from ckptreg._storage.sources import Source, is_url
 from ckptreg.integrations import _weights
+from ckptreg.integrations._stock import Options
 from ckptreg.integrations.mmengine import _listeners, _private
 
-Source = str | os.PathLike[str]
+T = TypeVar("T")
 
 _ZOOS = {
     "open-mmlab": zoo.get_external_models,
@@ -52,103 +50,62 @@ def resolved(source: Source) -> str:
     return str(url) if is_url(url) else os.path.join(_private.cache_home(), url)
 
 
-@dataclass(frozen=True)
-class Sources:
-    """Reads anyone's weights safely, through one Hook's plugins."""
+def read(source: Source, options: Options) -> Any:
+    return ckptreg.read(resolved(source), storage_options=options.storage_options)
 
-    plugins: Sequence[Any] = ()
-    storage_options: Mapping[str, Any] | None = None
 
-    @classmethod
-    def of(cls, plugins: Sequence[Any], storage_options: Mapping[str, Any] | None) -> Sources:
-        """Take the plugins as a config lists them."""
-        if isinstance(plugins, list | tuple):
-            plugins = [*map(_with_class, plugins)]
-        return cls(plugins, storage_options)
+def plugins_for(source: Source, options: Options) -> list[Any]:
+    is_classifier = os.fspath(source).removeprefix(SCHEME).startswith("mmcls://")
+    return [*(_BACKBONE_ONLY if is_classifier else []), *options.plugins]
 
-    def read(self, source: Source) -> Any:
-        return ckptreg.read(resolved(source), storage_options=self.storage_options)
 
-    def read_weights(self, source: Source) -> dict[str, Any]:
-        weights, report = ckptreg.read_weights(
-            resolved(source),
-            plugins=self._plugins_for(source),
-            storage_options=self.storage_options,
+def load(runner: Runner, source: Source, options: Options, purpose: ckptreg.Purpose) -> None:
+    """Show a file to the other hooks, and fill the model from what they leave of it."""
+    name = scrub(resolved(source), options.storage_options)
+
+    def fill(module: nn.Module, entries: Mapping[str, Any], label: str) -> None:
+        _weights.fill(
+            module,
+            entries,
+            purpose=purpose,
+            plugins=[*plugins_for(source, options), _IntoWrappers(module)],
+            strict=options.strict,
+            key="state_dict" if isinstance(entries.get("state_dict"), Mapping) else None,
+            name=label,
         )
-        logger.info("Read %s", report)
-        return weights
 
-    def load(
-        self,
-        runner: Runner,
-        source: Source,
-        *,
-        purpose: ckptreg.Purpose,
-        strict: bool,
-        key: str | None = None,
-    ) -> None:
-        """Show a file to the other hooks, and fill the model from what they leave of it."""
-        name = scrub(resolved(source), self.storage_options)
+    def load_on_this_rank() -> None:
+        entries = _entries(runner, source, options, options.init_key if purpose == "init" else None)
+        _listeners.show(runner, entries, partial(fill, label=f"{name} (for the EMA copy)"))
+        fill(_listeners.unwrapped(runner.model), entries, name)
 
-        def fill(module: nn.Module, entries: Mapping[str, Any], label: str) -> None:
-            _weights.fill(
-                module,
-                entries,
-                purpose=purpose,
-                plugins=[*self._plugins_for(source), _IntoWrappers(module)],
-                strict=strict,
-                key="state_dict" if isinstance(entries.get("state_dict"), Mapping) else None,
-                name=label,
-            )
-
-        logger.info("Loading weights for %s", "a warm start" if purpose == "init" else "evaluation")
-        resumes = _private.resumes(runner)
-        _private.set_resumes(runner, False)
-        try:
-            with on_all_ranks(), _listeners.averages_restored(runner):
-                entries = self._entries(runner, source, key)
-                _listeners.show(runner, entries, partial(fill, label=f"{name} (for the EMA copy)"))
-                fill(_listeners.unwrapped(runner.model), entries, name)
-        finally:
-            _private.set_resumes(runner, resumes)
-
-    def _entries(self, runner: Runner, source: Source, key: str | None) -> dict[str, Any]:
-        """A file's entries. EMA hooks look for the weights only under ``state_dict``."""
-        entries = self.read(source)
-        if not isinstance(entries, dict):
-            entries = {}
-        elif key is None and ("state_dict" in entries or not _listeners.averages(runner)):
-            return entries
-        entries.pop("ema_state_dict", None)
-        entries["state_dict"], _ = ckptreg.read_weights(
-            resolved(source), key=key, storage_options=self.storage_options
-        )
-        return entries
-
-    def _plugins_for(self, source: Source) -> list[Any]:
-        classifier = os.fspath(source).removeprefix(SCHEME).startswith("mmcls://")
-        return [*(_BACKBONE_ONLY if classifier else []), *self.plugins]
-
-
-@contextmanager
-def on_all_ranks() -> Iterator[None]:
-    """Raise on every rank if one fails, or the others would wait for it."""
+    logger.info("Loading weights for %s", "a warm start" if purpose == "init" else "evaluation")
+    resumes = _private.resumes(runner)
+    _private.set_resumes(runner, False)
     try:
-        yield
-    except Exception as error:
-        all_gather_object(str(error))
-        raise
-    for rank, failure in enumerate(all_gather_object(None)):
-        if failure is not None:
-            raise ckptreg.CheckpointError(f"Rank {rank} could not load its weights: {failure}")
+        with _listeners.averages_restored(runner):
+            on_all_ranks(load_on_this_rank)
+    finally:
+        _private.set_resumes(runner, resumes)
 
 
-def _with_class(plugin: Any) -> Any:
-    """mmengine dumps a class in a pure Python config as its dotted name, and imports that again."""
-    name = plugin.get("type") if isinstance(plugin, Mapping) else None
-    if isinstance(name, str) and "." in name and (found := get_object_from_string(name)):
-        return {**plugin, "type": found}
-    return plugin
+def _entries(runner: Runner, source: Source, options: Options, key: str | None) -> dict[str, Any]:
+    """A file's entries. EMA hooks look for the weights only under ``state_dict``."""
+    entries = read(source, options)
+    if not isinstance(entries, dict):
+        entries = {}
+    elif key is None and ("state_dict" in entries or not _listeners.averages(runner)):
+        return entries
+    entries.pop("ema_state_dict", None)
+    entries["state_dict"], _ = ckptreg.read_weights(
+        resolved(source), key=key, storage_options=options.storage_options
+    )
+    return entries
+
+
+def on_all_ranks(work: Callable[[], T]) -> T:
+    """Do the work on each rank. If one fails, all raise, or the others would wait for it."""
+    return ranks.current(distributed=True, timeout=1800).together("load.weights", work)
 
 
 class _IntoWrappers:

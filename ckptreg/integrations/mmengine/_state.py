@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
 from mmengine.dist import is_main_process
-from mmengine.optim import OptimWrapperDict
+from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 from torch import nn
 
@@ -18,9 +18,6 @@ from ckptreg._secrets import scrub_data
 from ckptreg._state.schedules import POSITION
 from ckptreg.integrations import _stock, _weights
 from ckptreg.integrations.mmengine import _hub, _listeners, _private, _progress
-from ckptreg.integrations.mmengine._options import Options
-
-Place = tuple[Any, ...]
 
 
 class RunnerState:
@@ -30,17 +27,16 @@ class RunnerState:
     ``"param_schedulers.0"``. That is what lets the core match and check them one by one.
     """
 
-    def __init__(self, runner: Runner, options: Options, unsaved: set[str]) -> None:
-        self._runner, self._options, self._unsaved = runner, options, unsaved
-        self._is_ours = False
-        self.hub = _hub.HubState(runner.message_hub, options.sources.storage_options)
-        schedulers = dict(_schedulers(runner.param_schedulers))
-        self._places = {_name(place): place for place in schedulers}
+    def __init__(self, runner: Runner, hook: CheckpointHook) -> None:
+        self._runner, self._options, self._is_ours = runner, hook.options, False
+        saved = {"optimizer": hook.save_optimizer, "param_schedulers": hook.save_param_scheduler}
+        self._unsaved = [entry for entry, wanted in saved.items() if not wanted]
+        self.hub = _hub.HubState(runner.message_hub, hook.options.storage_options)
         self.objects: dict[str, Any] = {
             "model": _listeners.unwrapped(runner.model),
             "message_hub": self.hub,
-            **_optimizers(runner.optim_wrapper),
-            **{_name(place): scheduler for place, scheduler in schedulers.items()},
+            **_stock.named_optimizers(runner.optim_wrapper),
+            **_named_schedulers(runner.param_schedulers),
         }
         if _listeners.averages(runner):
             self.objects["ema"] = _HeldByHook()
@@ -59,18 +55,17 @@ class RunnerState:
 
     def follows_scores(self) -> bool:
         """Whether a scheduler is stepped with the scores of each validation."""
-        return any(getattr(self.objects[name], "need_val_args", False) for name in self._places)
+        return any(getattr(value, "need_val_args", False) for value in self.objects.values())
 
     def outgoing(self, entries: dict[str, Any]) -> None:
         _stock.nest_optimizers(entries)
-        for name, place in self._places.items():
-            if name in entries:
-                _put(entries, place, entries.pop(name))
+        if schedulers := self._runner.param_schedulers:
+            entries["param_schedulers"] = _nested_like(schedulers, entries)
         for name in (*self._unsaved, "ema"):
             entries.pop(name, None)
         if is_main_process():
             self._runner.call_hook("before_save_checkpoint", checkpoint=entries)
-            options = self._options.sources.storage_options
+            options = self._options.storage_options
             entries["meta"] = scrub_data(entries["meta"], options)  # A hook may add the config.
 
     def incoming(self, entries: dict[str, Any]) -> None:
@@ -86,8 +81,7 @@ class RunnerState:
         entries[POSITION] = position = _progress.position(self._runner, entries)
         entries["meta"]["iter"] = position.iterations
         _stock.unnest_optimizers(entries)
-        stored = _schedulers(entries.pop("param_schedulers", None))
-        entries.update({_name(place): state for place, state in stored})
+        entries.update(_named_schedulers(entries.pop("param_schedulers", None)))
 
     def _show_to_hooks(self, entries: dict[str, Any]) -> None:
         """An EMA run's ``state_dict`` is the average, until its hook swaps the two sets back."""
@@ -100,7 +94,7 @@ class RunnerState:
                     module,
                     weights,
                     purpose="resume",
-                    plugins=options.sources.plugins,
+                    plugins=options.plugins,
                     strict=options.strict,
                     name="the checkpoint (for the EMA copy)",
                 )
@@ -155,30 +149,18 @@ class _HeldByHook:
         """The hook has loaded it by now."""
 
 
-def _optimizers(wrapper: Any) -> dict[str, Any]:
-    if isinstance(wrapper, OptimWrapperDict):
-        return _stock.named_optimizers(wrapper.items())
-    return {"optimizer": wrapper}
+def _named_schedulers(value: Any, name: str = "param_schedulers") -> dict[str, Any]:
+    """Schedulers or their states by name, from a list, or from a list for each optimizer."""
+    if not isinstance(value, Mapping):
+        return {f"{name}.{index}": item for index, item in enumerate(value or ())}
+    named = {}
+    for key, schedulers in value.items():
+        named.update(_named_schedulers(schedulers, f"{name}.{key}"))
+    return named
 
 
-def _schedulers(value: Any, place: Place = ("param_schedulers",)) -> Iterator[tuple[Place, Any]]:
-    """Schedulers or their states, from a list, or from a list for each optimizer."""
-    if isinstance(value, Mapping):
-        for key, schedulers in value.items():
-            yield from _schedulers(schedulers, (*place, key))
-    else:
-        yield from (((*place, index), item) for index, item in enumerate(value or ()))
-
-
-def _name(place: Place) -> str:
-    return ".".join(map(str, place))
-
-
-def _put(into: Any, place: Place, value: Any) -> None:
-    key, *rest = place
-    if rest:
-        _put(into.setdefault(key, [] if isinstance(rest[0], int) else {}), tuple(rest), value)
-    elif isinstance(into, list):
-        into.append(value)
-    else:
-        into[key] = value
+def _nested_like(live: Any, entries: dict[str, Any], name: str = "param_schedulers") -> Any:
+    """Take the schedulers' states out of the entries, and arrange them as the live ones are."""
+    if isinstance(live, Mapping):
+        return {key: _nested_like(inner, entries, f"{name}.{key}") for key, inner in live.items()}
+    return [entries.pop(key) for key in _named_schedulers(live, name) if key in entries]
