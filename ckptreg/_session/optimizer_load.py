@@ -16,8 +16,7 @@ from ckptreg._state import moments, optimizers, schedules, unowned, zero
 from ckptreg._state.casts import check_casts
 from ckptreg._state.edits import Choice
 from ckptreg._state.edits.adjustment import Adjustment
-from ckptreg._state.edits.comparison import Comparison
-from ckptreg._state.edits.differences import UNSET
+from ckptreg._state.edits.comparison import UNSET, Comparison
 from ckptreg._state.edits.notes import Unit
 from ckptreg._state.edits.records import Record, Table, options_of
 from ckptreg._state.edits.replay import Replay, undo_for_groups
@@ -60,10 +59,8 @@ class OptimizerLoad:
         self._unit, self._file, self._naming, self._settings = unit, file, naming, settings
         self._name, self._strict = unit.name or "", strict
         with reading(file.name):
-            described = file.described.get("settings", {})
-            records = {
-                n: Record.of(r) for n, r in described.items() if n in {unit.name, *schedulers}
-            }
+            described, names = file.described.get("settings", {}), {unit.name, *schedulers}
+            records = {n: Record.of(record) for n, record in described.items() if n in names}
         # Even a skipped optimizer's entry is of use, since it has the rates that schedulers set.
         stored = file.entry(unit.name)[1] if unit.name else None
         resumed = unit.name is not None and unit.name not in plan.skipped
@@ -79,13 +76,15 @@ class OptimizerLoad:
         position = position if isinstance(position, schedules.Position) else None
         counted = self._state["state"] if has_torchs_form(self._state) else {}
         updates = optimizers.count_of_steps(counted) if unit.schedulers else None
-        self._replay = Replay(unit, schedulers, origins, options, position, plan.next_step, updates)
+        self._replay = Replay(
+            unit, schedulers, records, origins, options, position, plan.next_step, updates
+        )
 
         regrouped = self._is_regrouped(bool(schedulers), recorded=unit.name in records)
         self._moved = (bool(position and position.moved) or regrouped) and settings != "stored"
         if settings == "edited" and self._moved:  # The stored schedule cannot apply to this run.
             settings = "new"
-        self._comparison = Comparison(self._replay, records, settings, resumed=resumed)
+        self._comparison = Comparison(self._replay, settings, resumed=resumed)
         self.edits = self._comparison.sentences(self._comparison.edits)
 
     def _fitted(self, stored: Any) -> tuple[Alignment | None, Any, Any]:
@@ -125,8 +124,7 @@ class OptimizerLoad:
         return origins, options
 
     def _options(self, group: Any, *path: Any) -> Table:
-        entries = group.items() if isinstance(group, Mapping) else ()
-        plain = {k: v for k, v in entries if k not in optimizers.NOT_SETTINGS}
+        plain = optimizers.settings_of(group) if isinstance(group, Mapping) else {}
         options: Table = self._file.reviver.revive(plain, ABSENT, (self._name, *path))
         return options
 

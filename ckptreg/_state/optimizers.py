@@ -22,7 +22,7 @@ Place = tuple[int, int]
 
 # The entries of a group that are always the live optimizer's. The switches choose how a step is
 # computed and not what it computes, and the stored ones may not work on this device.
-NOT_SETTINGS = frozenset(
+_NOT_SETTINGS = frozenset(
     ["params", "param_names", "foreach", "fused", "capturable", "differentiable"]
 )
 # The options by which one algorithm is told from another. Each means that it keeps state.
@@ -44,6 +44,11 @@ def groups_of(value: Any) -> Sequence[Mapping[str, Any]] | None:
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in groups_of(optimizer) or () for parameter in group["params"]]
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a parameter group that a resume restores and compares."""
+    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
 def has_stepped(optimizer: Any) -> bool | None:
@@ -130,8 +135,7 @@ class Alignment:
         self, name: str, optimizer: Any, naming: Naming, reviver: Reviver, *, strict: bool
     ) -> None:
         self._name, self._names, self._sources = name, naming.names, dict(naming.sources)
-        self._upgradable, self._frozen = naming.upgradable, naming.frozen
-        self._reviver, self._strict = reviver, strict
+        self._naming, self._reviver, self._strict = naming, reviver, strict
         self._optimizer, self._groups = optimizer, groups_of(optimizer) or ()
         self.fresh: list[str] = []
         self.origins: list[int | None] = []
@@ -201,7 +205,8 @@ class Alignment:
                     continue
                 was_trained = stored["param_groups"][group]["params"][i] in stored["state"]
                 # A frozen parameter that was never trained may be left out of its group.
-                if was_trained or not (name and tuple(name) in self._frozen and group in in_use):
+                is_frozen = name and tuple(name) in self._naming.frozen
+                if was_trained or not (is_frozen and group in in_use):
                     lost.append(name[1] if name else "one outside the state")
         if lost and self._strict:
             raise self.mismatch(f"it also trains {listing(lost)}; add those before resuming")
@@ -236,7 +241,7 @@ class Alignment:
         spare = [name for name in shapes if name not in taken]
         for parameter in parameters_of(self._optimizer):
             name = self._names.get(id(parameter))
-            if name is None or name not in self._upgradable or name in shapes:
+            if name is None or name not in self._naming.upgradable or name in shapes:
                 continue
             fits = [old for old in spare if old[0] == name[0] and shapes[old] == _shape(parameter)]
             near = [old for old in fits if name[1].startswith(old[1][: old[1].rfind(".") + 1])]
@@ -253,7 +258,7 @@ class Alignment:
             for i, (name, _) in enumerate(members)
         ]
         named = {name: place for name, place in stored if name}
-        ours = {self._names.get(id(p)) for group in self._groups for p in group["params"]}
+        ours = {self._names.get(id(p)) for p in parameters_of(self._optimizer)}
         modules = {name[0] for name in self._names.values()}
         if not any(name and name[0] in modules for name in named) or ours == {None}:
             return self._by_position([len(members) for members in described])
@@ -281,14 +286,8 @@ class Alignment:
         origins = sorted({place[0] for place in found if place})
         if not found and index < len(groups):
             origins = [index]
-        options = [
-            self._reviver.revive(
-                {k: v for k, v in groups[origin].items() if k not in NOT_SETTINGS},
-                live,
-                (self._name, "param_groups", origin),
-            )
-            for origin in origins
-        ]
+        path = (self._name, "param_groups")
+        options = [self._reviver.revive(settings_of(groups[i]), live, (*path, i)) for i in origins]
         self.merged |= any(repr(other) != repr(options[0]) for other in options)
         self.origins.append(origins[0] if origins else None)
         self.options.append(options[0] if options else {})

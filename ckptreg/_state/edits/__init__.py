@@ -5,8 +5,7 @@ apart, the modules here work in this order:
 
 1. ``notes`` remembers what each live object was built with, and ``records`` is the form in which a
    file holds that.
-2. ``differences`` finds where the live objects differ from a file's, and ``comparison`` decides
-   which value wins.
+2. ``comparison`` finds where the live objects differ from a file's, and decides which value wins.
 3. ``adjustment`` works out the rates and scheduler states that follow. ``replay`` steps an edited
    schedule up to the resumed step for it, and ``plateaus`` handles those that follow scores.
 """

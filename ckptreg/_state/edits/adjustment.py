@@ -7,14 +7,14 @@ from typing import Any
 from ckptreg._errors import MismatchError
 from ckptreg._state import optimizers, schedules
 from ckptreg._state.edits import plateaus
-from ckptreg._state.edits.comparison import Comparison
-from ckptreg._state.edits.differences import CLASS, SCHEDULERS, UNSET, Edit, repeats_initial_values
+from ckptreg._state.edits.comparison import CLASS, SCHEDULERS, UNSET, Comparison, Edit
 from ckptreg._state.edits.records import (
     OUTSIDE_GROUPS,
     WRAPPED,
     Table,
     arguments_of,
     concerns,
+    repeats_initial_values,
     same,
     table_of,
 )
@@ -83,7 +83,7 @@ class Adjustment:
                 options["betas"] = (options["betas"][0], *group["betas"][1:])
 
     def _apply(self, edit: Edit) -> None:
-        """Set an edited option. If a scheduler drives it, the replay then has the last word."""
+        """Set an edited option. If a scheduler drives it, the replay then overwrites it."""
         note, replay = self._unit.note(), self._replay
         if edit.key == SCHEDULERS:  # What only a removed scheduler set gets its first value again.
             for options, built, now in zip(self.options, note.options, replay.tables, strict=False):
@@ -99,7 +99,7 @@ class Adjustment:
             options[first] = value
         elif edit.key in ("lr", "initial_lr") and first not in built:
             # What the training code has made of the rate carries over, in proportion.
-            old, current = replay.old_base(self._comparison.record, edit.index, "lr"), now.get("lr")
+            old, current = replay.old_base(edit.index, "lr"), now.get("lr")
             if old and isinstance(current, int | float):
                 options["lr"] = value if same(old, current) else value * (current / old)
 
@@ -119,7 +119,7 @@ class Adjustment:
         if comparison.overruled or replay.plateaus:
             return []
         if not comparison.resumed and not any(replay.options):
-            return [*schedulers]  # Their states do not have the momentum, nor timm's the rate.
+            return [*schedulers]  # States do not hold the momentum; timm's lack the rate too.
         # No record shows every change to a function.
         with_functions = {name for name, each in schedulers.items() if schedules.functions_of(each)}
         return self._sharing_options_with(with_functions) if comparison.choice == "new" else []
@@ -133,10 +133,7 @@ class Adjustment:
         on_plateau = [name for name in names if name not in replayable]
         # A scheduler that could not be stepped goes on from the stored value.
         keys, starts = self._unit.driven([*outcome.states, *on_plateau]), replay.start(replayable)
-        cuts = [
-            plateaus.cut_rates(replay, self._comparison.record, name, replayable, outcome.options)
-            for name in on_plateau
-        ]
+        cuts = [plateaus.cut_rates(replay, n, replayable, outcome.options) for n in on_plateau]
         for index in range(len(self.options)) if only is None else only:
             start, end = table_of(starts[index]), outcome.options[index]
             changed = {k for k, v in table_of(end).items() if not same(v, start.get(k, v))}

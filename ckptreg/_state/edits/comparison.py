@@ -3,27 +3,61 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ckptreg._errors import MismatchError, logger, warn
+from ckptreg._errors import MismatchError, listing, logger, warn
 from ckptreg._state import optimizers, schedules
-from ckptreg._state.edits import Choice, differences
-from ckptreg._state.edits.differences import CLASS, SCHEDULERS, Edit, repeats_initial_values
+from ckptreg._state.edits import Choice
 from ckptreg._state.edits.records import (
+    BASES,
     FUNCTION,
     Record,
+    Table,
     arguments_of,
     concerns,
     is_same_kind,
     is_set_once,
+    repeats_initial_values,
     same,
     settings_in,
 )
 from ckptreg._state.edits.replay import Replay
 
+UNSET: Any = type("Unset", (), {"__repr__": lambda _: "not set"})()
+
+# The keys of the edits that replace an object by one of another class, and that remove a scheduler.
+CLASS, SCHEDULERS = "the class", "the list of schedulers"
+
+# A scheduler's lists with an item for each group, which grow if a group is added during training.
+_BY_GROUP = (*BASES, "min_lrs", "max_lrs", "min_values", "lr_lambdas")
+_USUAL_OPTIONS = frozenset(["lr", "betas", "momentum", "weight_decay", "eps"])
 # A constructor argument with such a name says where a schedule starts, and is then counted up.
 _COUNT = re.compile(r"((cur|current|last|global)_)?(step|epoch|iter|iteration|count)(_num|_count)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """A setting that differs.
+
+    Attributes:
+        name: The optimizer's or the scheduler's name in the state.
+        index: The parameter group, or 0 in a scheduler.
+        key: The setting.
+        old: The stored run's value.
+        new: The value that the live object was built with.
+        proven: Whether the file records ``old`` as what its run was built with. If it does not,
+            ``old`` is only the value in the stored state, which training may have changed.
+    """
+
+    name: str
+    index: int
+    key: str
+    old: Any
+    new: Any
+    proven: bool = True
 
 
 class Comparison:
@@ -31,25 +65,19 @@ class Comparison:
 
     Args:
         replay: The live unit, and what the file holds for it.
-        records: The file's records, by name.
         choice: The caller's ``settings``.
         resumed: Whether the optimizer itself is resumed.
 
     Attributes:
         name: What the optimizer is called in messages and edits.
-        record: The file's record of the optimizer.
         edits: The differences that the caller has to choose about, or has chosen about.
         applied: Those in which the live setting wins.
         overruled: Those in which the stored one does.
     """
 
-    def __init__(
-        self, replay: Replay, records: Mapping[str, Record], choice: Choice, *, resumed: bool
-    ) -> None:
+    def __init__(self, replay: Replay, choice: Choice, *, resumed: bool) -> None:
         self._replay, self._unit = replay, replay.unit
         self.choice, self.resumed, self.name = choice, resumed, replay.unit.name or "the optimizer"
-        self.record = records.get(self.name, Record())
-        self._records = {name: records.get(name, Record()) for name in replay.stored}
         in_groups = self._compare_groups()
         # A resume never undoes the settings of a part that it skips, so those need no choice.
         of_skipped = self._unit.driven(replay.skipped)
@@ -60,14 +88,28 @@ class Comparison:
         self.edits = [edit for edit in contested if edit.proven or choice == "new"]
         self.applied = [] if choice == "stored" else list(self.edits)
         self.overruled = [edit for edit in contested if edit not in self.applied]
+        # A stored schedule that wins over a live one needs the rates that it was built on.
         if resumed or not self.overruled:
             self.applied += uncontested
-            self._not_applied = self.overruled
-        else:  # A stored schedule that wins over a live one needs the rates that it was built on.
-            self._not_applied = [*self.overruled, *uncontested]
+        self._not_applied = [e for e in [*self.overruled, *uncontested] if e not in self.applied]
 
-    def sentences(self, some: Iterable[Edit]) -> list[str]:
-        return differences.sentences(some, {self.name: len(self._unit.groups)})
+    def sentences(self, edits: list[Edit]) -> list[str]:
+        """The edits in words. Those that differ only in their group share a sentence."""
+        keys = {(edit.name, edit.index, edit.key) for edit in edits}
+        alike: dict[tuple[str, str, str, str], list[int]] = defaultdict(list)
+        for edit in edits:
+            # If `initial_lr` differs, that is the rate that the user wrote. `lr` only follows it.
+            if (edit.name, edit.index, f"initial_{edit.key}") not in keys:
+                key = edit.key.removeprefix("initial_").lstrip("_")
+                alike[edit.name, key, repr(edit.old), repr(edit.new)].append(edit.index)
+        result = []
+        for (name, key, old, new), indices in alike.items():
+            some = name == self.name and len(indices) < len(self._unit.groups)
+            where = ""
+            if some and key not in (CLASS, SCHEDULERS):
+                where = f" in group{'s' if indices[1:] else ''} {listing(indices)}"
+            result.append(f"{name!r}: {key} was {old} and is now {new}{where}")
+        return result
 
     def _live(self, name: str | None) -> Record:
         """The record of a live scheduler or, for None, of the optimizer."""
@@ -76,11 +118,12 @@ class Comparison:
         return note.in_effect if self.choice is None else note.built
 
     def _compare_groups(self) -> list[Edit]:
-        unit, replay, live, stored = self._unit, self._replay, self._live(None), self.record
-        arguments = arguments_of(optimizers.innermost(unit.optimizer))
-        found = list(
-            differences.in_groups(self.name, live, stored, replay.origins, replay.tables, arguments)
-        )
+        unit, replay, live = self._unit, self._replay, self._live(None)
+        stored, arguments = replay.record(), arguments_of(optimizers.innermost(unit.optimizer))
+        found: list[Edit] = []
+        for index, origin in enumerate(replay.origins):
+            if origin is not None:
+                found += self._compare_group(index, origin, arguments)
         if not self.resumed:
             driven = unit.driven(replay.stored)
             return [edit for edit in found if concerns(edit.key, driven)]
@@ -94,13 +137,47 @@ class Comparison:
             found.append(Edit(self.name, 0, SCHEDULERS, stored.schedulers, [*unit.schedulers]))
         return found
 
+    def _compare_group(self, index: int, origin: int, arguments: set[str]) -> Iterator[Edit]:
+        """Compare a live group with the stored one that it continues.
+
+        ``arguments`` are the names that the optimizer's constructor takes.
+        """
+        name, live, stored = self.name, self._live(None), self._replay.record()
+        mine, theirs, current = live.table(index), stored.table(origin), self._replay.tables[index]
+        for key in mine:
+            old, new, value = _values(key, mine, theirs, current)
+            defaults = stored.defaults.get(key, UNSET), live.defaults.get(key, UNSET)
+            # A group that was built without an option has the default, which training leaves alone.
+            if old is UNSET and same(new, defaults[1]) and not same(new, value):
+                old = defaults[0]
+            assumed = (origin, key) in stored.assumed
+            differs_now = value is not UNSET and not same(new, value)
+            # Some optimizers keep counters among their defaults.
+            may_count = key in live.defaults and key not in arguments | _USUAL_OPTIONS
+            if new is UNSET or (assumed and same(new, value)):
+                continue
+            if old is not UNSET and not same(new, old):
+                yield Edit(name, index, key, old, new)
+            elif (old is UNSET or assumed) and differs_now and not may_count:
+                yield Edit(name, index, key, value, new, proven=False)
+        if _was_noted_late(mine):  # Only the defaults still show what the group was built with.
+            for key, new in live.defaults.items():
+                old = stored.defaults.get(key, new)
+                had_default = f"initial_{key}" not in mine and same(theirs.get(key, old), old)
+                if had_default and not same(old, new):
+                    yield Edit(name, index, key, old, new)
+        else:  # An option may have been removed, unless torch or a scheduler had put it there.
+            for key in sorted(theirs.keys() - mine.keys() - stored.defaults.keys()):
+                if not is_set_once(key):
+                    yield Edit(name, index, key, theirs[key], UNSET)
+
     def _compare_scheduler(self, name: str, *, with_initial_values: bool) -> list[Edit]:
-        state, live, stored = self._replay.stored[name], self._live(name), self._records[name]
+        state, live, stored = self._replay.stored[name], self._live(name), self._replay.record(name)
         if stored.kind not in ("", live.kind):
             return [Edit(name, 0, CLASS, stored.kind, live.kind)]
         found = [
             edit
-            for edit in differences.in_scheduler(name, live, stored, settings_in(state))
+            for edit in _in_scheduler(name, live, stored, settings_in(state))
             if with_initial_values or not repeats_initial_values(edit.key, edit.new)
         ]
         unproven = [edit for edit in found if not edit.proven]
@@ -112,7 +189,7 @@ class Comparison:
 
     def _only_settings(self, name: str, unproven: list[Edit]) -> list[Edit]:
         """In a scheduler of the user's own, the settings are what stepping it leaves unchanged."""
-        arguments, stored = arguments_of(self._unit.schedulers[name]), self._records[name]
+        arguments, stored = arguments_of(self._unit.schedulers[name]), self._replay.record(name)
 
         def is_argument(edit: Edit) -> bool:
             key = edit.key.rpartition(".")[2].lstrip("_")
@@ -170,20 +247,19 @@ class Comparison:
 
     def records_in_effect(self, states: Mapping[str, object]) -> dict[str | None, Record]:
         """What the run goes by once its schedulers have these states. None is the optimizer."""
-        optimizer = self._in_effect(None, self.record, self._replay.origins)
-        result: dict[str | None, Record] = {None: optimizer}
-        for name, stored in self._records.items():
-            record = result[name] = self._in_effect(name, stored, [0])
+        result: dict[str | None, Record] = {None: self._in_effect(None, self._replay.origins)}
+        for name in self._replay.stored:
+            record = result[name] = self._in_effect(name, [0])
             table, now = record.table(0), settings_in(states[name])
             table |= {k: v for k, v in now.items() if k in table and repeats_initial_values(k, v)}
         return result
 
-    def _in_effect(self, name: str | None, stored: Record, origins: Sequence[int | None]) -> Record:
+    def _in_effect(self, name: str | None, origins: Sequence[int | None]) -> Record:
         """A live record, but with the stored settings where those have won."""
-        live = self._live(name)
+        live, stored = self._live(name), self._replay.record(name)
         # Where the live objects were first seen too late, the file may know more about them.
         tables = [
-            {**(stored.table(origin) if differences.was_noted_late(table) else {}), **table}
+            {**(stored.table(origin) if _was_noted_late(table) else {}), **table}
             for table, origin in zip(live.tables, origins, strict=False)
         ]
         record = replace(live, tables=tables, assumed=set())
@@ -199,3 +275,40 @@ class Comparison:
             if edit.key.startswith("initial_"):  # The live schedule's start never took effect.
                 tables[edit.index].pop(edit.key.removeprefix("initial_"), None)
         return record
+
+
+def _values(key: str, mine: Table, theirs: Table, current: Table) -> tuple[Any, Any, Any]:
+    """An option as the stored group was built, as the live one was, and as it is in the file.
+
+    Under a scheduler an option's value depends on the schedule, and ``initial_lr`` or the like
+    holds the one that the group was built with.
+    """
+    first = f"initial_{key}"
+    if first in mine and first in current:
+        known = key in theirs and first in theirs
+        return (theirs[key], mine[key], UNSET) if known else (UNSET, UNSET, UNSET)
+    old, new, value = (table.get(first, table.get(key, UNSET)) for table in (theirs, mine, current))
+    return old, new, value
+
+
+def _was_noted_late(table: Table) -> bool:
+    """Whether a table was made after training began."""
+    return all(map(is_set_once, table))
+
+
+def _in_scheduler(name: str, live: Record, stored: Record, now: Table) -> Iterator[Edit]:
+    """Compare a scheduler's settings. ``now`` has those in its stored state."""
+    theirs = stored.table(0)
+    for key, new in live.table(0).items():
+        assumed = (0, key) in stored.assumed
+        is_current = key in now and _agree(key, new, now[key])
+        if key in theirs and not _agree(key, new, theirs[key]) and not (assumed and is_current):
+            yield Edit(name, 0, key, theirs[key], new)
+        elif (key not in theirs or assumed) and key in now and not is_current:
+            yield Edit(name, 0, key, now[key], new, proven=False)
+
+
+def _agree(key: str, first: Any, second: Any) -> bool:
+    if key.endswith(_BY_GROUP) and isinstance(first, list) and isinstance(second, list):
+        return all(map(same, first, second))
+    return same(first, second)

@@ -8,7 +8,7 @@ not change is recorded.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -48,7 +48,7 @@ class Note:
         self.in_effect, self.settled = in_effect, settled
 
 
-_notes: Any = WeakIdKeyDictionary()
+_notes: MutableMapping[Any, Note] = WeakIdKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -70,9 +70,7 @@ class Unit:
 
     def note(self, name: str | None = None) -> Note:
         """The note on a scheduler, or by default on the optimizer."""
-        subject = self.schedulers[name] if name else self._groups_owner
-        note: Note = _notes[subject]
-        return note
+        return _notes[self.schedulers[name] if name else self._groups_owner]
 
     def take_notes(self, moment: Moment) -> None:
         """Note what has not been seen before."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ckptreg._state import schedules
-from ckptreg._state.edits.records import Record, Table, is_same_kind, is_set_once, same
+from ckptreg._state.edits.records import Table, is_same_kind, is_set_once, same
 from ckptreg._state.edits.replay import Replay
 
 # The best score so far means nothing once one of these has changed.
@@ -23,13 +23,12 @@ def with_progress(start: Table, stored: Mapping[str, Any], edited: Collection[st
 
 
 def cut_rates(
-    replay: Replay, record: Record, name: str, replayable: Sequence[str], uncut: Sequence[Table]
+    replay: Replay, name: str, replayable: Sequence[str], uncut: Sequence[Table]
 ) -> list[Table]:
     """For each group, the new rate with the cuts that the stored run has made.
 
     Args:
         replay: The live unit, and what the file holds for it.
-        record: The file's record of the optimizer.
         name: The plateau scheduler.
         replayable: The other schedulers, which have been replayed.
         uncut: The options that this replay gave.
@@ -39,7 +38,7 @@ def cut_rates(
     if stored and not schedules.follows_scores(stored):
         return [{} for _ in uncut]  # The run had another kind of scheduler, which made no cuts.
     replayable = [other for other in replayable if key in replay.unit.driven([other])]
-    before = _before_cuts(replay, record, key, replayable, stored)
+    before = _before_cuts(replay, key, replayable, stored)
     last = schedules.last_values(stored)
     result: list[Table] = []
     for index, options in enumerate(uncut):
@@ -60,11 +59,11 @@ def cut_rates(
 
 
 def _before_cuts(
-    replay: Replay, record: Record, key: str, replayable: Sequence[str], stored: Mapping[str, Any]
+    replay: Replay, key: str, replayable: Sequence[str], stored: Mapping[str, Any]
 ) -> list[Any]:
     """Each group's stored value as it would be without the cuts, or None if that is not known."""
     unit = replay.unit
-    bases = [replay.old_base(record, index, key) for index in range(len(unit.groups))]
+    bases = [replay.old_base(index, key) for index in range(len(unit.groups))]
     if not replayable:
         return bases
     if None in bases or not all(
@@ -78,7 +77,7 @@ def _before_cuts(
     starts = []
     for index, (base, live) in enumerate(zip(bases, replay.start(replayable), strict=True)):
         scale = base / live[f"initial_{key}"] if live.get(f"initial_{key}") else 1
-        start = record.table(replay.origins[index]).get(key, live[key] * scale)
+        start = replay.record().table(replay.origins[index]).get(key, live[key] * scale)
         fixed = {k: v for k, v in replay.options[index].items() if is_set_once(k)}
         starts.append({**fixed, key: start})
     return [options[key] for options in replay.run(replayable, stored_start=starts).options]

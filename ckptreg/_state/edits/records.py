@@ -41,6 +41,8 @@ _PROGRESS = frozenset(
 )
 # What a scheduler's constructor puts in the parameter groups, besides `initial_lr` and the like.
 _PUT_BY_SCHEDULERS = frozenset(["max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"])
+# A scheduler's copies of the groups' first values, and what timm's derive from them.
+BASES = ("base_lrs", "base_values", "warmup_steps")
 _LONGEST_LIST = 1000
 _NOT_DATA: Any = object()
 
@@ -89,12 +91,17 @@ class Record:
 
 def options_of(group: Mapping[str, Any]) -> Table:
     """A copy of a parameter group's settings."""
-    return {key: detached(v) for key, v in group.items() if key not in optimizers.NOT_SETTINGS}
+    return {key: detached(value) for key, value in optimizers.settings_of(group).items()}
 
 
 def is_set_once(key: str) -> bool:
     """Whether this option of a group is one that a scheduler sets once, when it is built."""
     return key.startswith("initial_") or key in _PUT_BY_SCHEDULERS
+
+
+def repeats_initial_values(key: str, value: Any) -> bool:
+    """Whether a scheduler's setting only repeats the values that the groups were built with."""
+    return key.endswith(BASES) and isinstance(value, list) and not key.startswith(WRAPPED)
 
 
 def concerns(key: str, options: Collection[str]) -> bool:
@@ -126,7 +133,7 @@ def _outside_groups(optimizer: Any) -> Table:
 
 
 def group_table(group: Mapping[str, Any], *, late: bool) -> Table:
-    table = table_of({k: v for k, v in group.items() if k not in optimizers.NOT_SETTINGS})
+    table = table_of(optimizers.settings_of(group))
     return {key: value for key, value in table.items() if not late or is_set_once(key)}
 
 

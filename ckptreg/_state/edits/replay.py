@@ -22,7 +22,6 @@ from ckptreg._state.edits.records import (
     settings_in,
     table_of,
 )
-from ckptreg._state.schedules import Position
 from ckptreg._state.transaction import detached
 
 
@@ -41,6 +40,7 @@ class Replay:
     Attributes:
         unit: The live optimizer and schedulers.
         stored: The stored states of those schedulers that are resumed.
+        records: What the file says that they and the optimizer were built with, by name.
         origins: The index of the stored group that each live one continues.
         options: That group's stored options.
         position: Where the run is, if its trainer says so.
@@ -50,9 +50,10 @@ class Replay:
 
     unit: Unit
     stored: Mapping[str, Any]
+    records: Mapping[str, Record]
     origins: Sequence[int | None]
     options: Sequence[Table]
-    position: Position | None
+    position: schedules.Position | None
     next_step: int
     updates: int | None
 
@@ -73,9 +74,13 @@ class Replay:
         """The schedulers that are not resumed, and that scores do not steer."""
         return [name for name in self.unit.schedulers if name not in [*self.stored, *self.plateaus]]
 
-    def old_base(self, record: Record, index: int, key: str) -> Any:
+    def record(self, name: str | None = None) -> Record:
+        """The file's record of a scheduler, or by default of the optimizer. It may be empty."""
+        return self.records.get(name or self.unit.name or "", Record())
+
+    def old_base(self, index: int, key: str) -> Any:
         """The value that a stored group was built with, or None if that is not known."""
-        origin, live = self.origins[index], self.unit.note().built
+        origin, live, record = self.origins[index], self.unit.note().built, self.record()
         if (first := f"initial_{key}") in self.tables[index]:
             return self.tables[index][first]
         if (origin, key) in record.assumed:
@@ -101,11 +106,8 @@ class Replay:
         with _undone_afterwards(unit, names):
             live_counts = {n: schedules.count_in(unit.schedulers[n].state_dict()) for n in names}
             # timm's schedulers go straight to a step. All others are stepped one by one.
-            direct = [
-                n
-                for n in names
-                if n in self.stored and schedules.takes_the_step(unit.schedulers[n])
-            ]
+            resumed = {name: unit.schedulers[name] for name in names if name in self.stored}
+            direct = [name for name in resumed if schedules.takes_the_step(resumed[name])]
             steps = {name: self._last_step_given(name) for name in direct}
             counts = {}
             for name in (name for name in names if name not in direct):
