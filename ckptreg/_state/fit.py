@@ -12,8 +12,6 @@ from torch import nn
 
 from ckptreg._formats.tensors import memory_key
 from ckptreg._policy.report import FILLED, Action, KeyReport, Kind, LoadReport
-from ckptreg._policy.weights import Purpose
-from ckptreg._state import verdict
 from ckptreg._state.misfits import Misfit, lazy_shape, misfit, packed_misfit
 from ckptreg._state.nesting import Nesting, is_nest, tensors_in
 from ckptreg._state.objects import is_unused_lazy
@@ -224,10 +222,6 @@ class Fit:
         entries = (*own, *inner, *dropped, *self.rest)
         filled = sum(entry.elements for entry in entries if entry.action in FILLED)
         return LoadReport(self.file, entries, filled, sum(entry.elements for entry in entries))
-
-    def judge(self, purpose: Purpose, *, strict: bool, min_coverage: float | None = None) -> None:
-        """Raise unless this load may go ahead."""
-        verdict.Verdict(self, purpose, strict, min_coverage).enforce()
 
 
 def _size(value: Any) -> int:

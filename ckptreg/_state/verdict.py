@@ -7,18 +7,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptreg._errors import MismatchError, listing
 from ckptreg._policy.keys import prefix_changes
 from ckptreg._policy.report import FILLED, LoadReport
 from ckptreg._policy.weights import Purpose
 from ckptreg._secrets import scrub
+from ckptreg._state.fit import Fit
 from ckptreg._state.misfits import misfit
 from ckptreg._state.nesting import is_nest, tensors_in
-
-if TYPE_CHECKING:
-    from ckptreg._state.fit import Fit
 
 _MAX_RULES = 4
 _MAX_PATTERNS = 24

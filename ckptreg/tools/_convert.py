@@ -17,6 +17,7 @@ from ckptreg._policy.specs import PluginSpec
 from ckptreg._session.loading import read_weights
 from ckptreg._session.opened import open_weights
 from ckptreg._state.fit import Fit
+from ckptreg._state.verdict import Verdict
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._inspect import inert_classes
@@ -102,7 +103,7 @@ def convert(
             weights = remapped.load(remapped.values, {})
             fit = Fit(remapped, wanted or weights, "model", file.name)
             if wanted and not dry_run:
-                fit.judge("init", strict=True)
+                Verdict(fit, "init", strict=True, min_coverage=None).enforce()
             # Without a target there is no model, of which a share could be filled.
             report = fit.report() if wanted else replace(fit.report(), filled=0, total=0)
             edited = any(entry.plugin for entry in (*remapped.dropped, *remapped.origins.values()))
