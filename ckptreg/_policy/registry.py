@@ -12,7 +12,7 @@ import pluggy
 
 from ckptreg import hookspecs
 from ckptreg._errors import ConfigError, PluginError, suggestion
-from ckptreg._policy.guards import Guard
+from ckptreg._policy.guards import guarded
 from ckptreg._policy.history import Checkpoint, History, Track
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.specs import PluginSpec, build
@@ -58,10 +58,10 @@ class Plugins:
         # pluggy calls first what was registered last, so list order takes the reverse.
         self._methods.sort(key=lambda m: m.options["trylast"] - m.options["tryfirst"])
         for number, method in reversed(list(enumerate(self._methods))):
-            guard = Guard(method.plugin, method.hook, method.function, self._votes)
             style = {option: method.options[option] for option in ("wrapper", "hookwrapper")}
+            guard = guarded(method.plugin, method.hook, method.function, self._votes, **style)
             holder = ModuleType(f"{method.plugin}:{number}")
-            setattr(holder, method.hook, guard.hookimpl(**style))
+            setattr(holder, method.hook, guard)
             self._manager.register(holder)
 
     def _add(self, name: str, plugin: object) -> None:
