@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,9 +21,8 @@ from ckptreg._policy.specs import PluginSpec, build
 from ckptreg._session.checkpointer import Checkpointer
 from ckptreg._storage.sources import Source
 from ckptreg.hookspecs import hookimpl
-from ckptreg.testing._copies import copy_of
 
-# One for each save. The best changes hands under either mode.
+# The score of each save. Under either mode, the best checkpoint changes during the run.
 _SCORES = (None, 0.5, 0.75, math.nan, 0.25, 0.75)
 _LATE = (2, 4)  # The positions of those that arrive after their save.
 
@@ -39,7 +39,7 @@ class Bench:
     rebuilt: Collection[str]
 
     def __post_init__(self) -> None:
-        self.name, self.plugin = build(copy_of(self.spec))
+        self.name, self.plugin = build(_copy_of(self.spec))
         registry = Plugins([self.plugin])
         self.layout = registry.layout()
         self.metrics = [*self.metrics, *(track.metric for track in registry.tracks())] or ["loss"]
@@ -47,7 +47,7 @@ class Bench:
 
     def fresh_plugin(self) -> Any:
         """The plugin as a new process would have it."""
-        return build(copy_of(self.spec))[1]
+        return build(_copy_of(self.spec))[1]
 
     def fresh_state(self) -> dict[str, Any]:
         model = self.model
@@ -137,3 +137,50 @@ def _train(state: Mapping[str, Any]) -> None:
     for buffer in state["model"].buffers():
         if buffer.is_floating_point():
             buffer.add_(1)
+
+
+def _copy_of(spec: Any) -> Any:
+    """A deep copy, in which any object that refuses to be copied is shared with the original."""
+    if inspect.ismodule(spec):
+        return spec
+    if isinstance(spec, dict) or _can_copy(spec, {}):
+        return copy.deepcopy(spec, _share_uncopyable(spec, {}))
+    # Filled in by hand, since the plugin's own `__getstate__` may be what refuses.
+    kind: Any = type(spec)
+    fresh, attributes = kind.__new__(kind), dict(_attributes(spec))
+    memo = {id(spec): fresh}
+    for name, value in copy.deepcopy(attributes, _share_uncopyable(attributes, memo)).items():
+        object.__setattr__(fresh, name, value)
+    return fresh
+
+
+def _share_uncopyable(container: Any, memo: dict[int, Any]) -> dict[int, Any]:
+    """Add the members that cannot be copied to a ``deepcopy`` memo, so that it shares them."""
+    pending, seen = [container], set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or _can_copy(value, memo):
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list | tuple | set):
+            pending += value
+        else:
+            memo[id(value)] = value
+    return memo
+
+
+def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
+    try:
+        copy.deepcopy(value, dict(memo))
+    except Exception:  # Each kind of object refuses with an error of its own choice.
+        return False
+    return True
+
+
+def _attributes(plugin: Any) -> Iterator[tuple[str, Any]]:
+    yield from getattr(plugin, "__dict__", {}).items()
+    for name, slot in inspect.getmembers(type(plugin)):
+        if isinstance(slot, MemberDescriptorType) and name[:2] != "__" and hasattr(plugin, name):
+            yield name, getattr(plugin, name)

@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError
 from ckptreg._policy.history import Track
-from ckptreg._policy.layout import Layout
+from ckptreg._policy.layout import Layout, Match
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.registry import Plugins
 from ckptreg._run.header import KEY
 from ckptreg._run.index import INDEX, read_index, track_of
 from ckptreg._storage.sources import open_in
 from ckptreg._storage.store import Item, Store
-from ckptreg.tools._folders import SUFFIXES
+from ckptreg.tools._folders import SHARD, SUFFIXES
 from ckptreg.tools._origins import MM_BESTS, origin_of
-from ckptreg.tools._series import layout_of, series_in
 
 _TRAINERS = ("mmengine", "mmcv 1.x")
+# A number is a step only after a word such as "epoch", so `fold_3.pth` and `resnet50.pth` are not
+# a run's checkpoints. A decimal or the start of a date is not a step either.
+_COUNTER = re.compile(
+    r"(epoch|iter|iteration|step|ckpt|checkpoint)s?[_=-]?([0-9]+)"
+    r"(?![0-9]|\.[0-9]|[-_][0-9]+(?![0-9]|\.[0-9]))"
+)
+_SCORE = re.compile(r"-?[0-9]+\.[0-9]+(e-?[0-9]+)?|(?<==)-?(nan|inf)")
+_BEST = re.compile(r"^best|(?<![a-z])best(?![a-z])")
+
+
+@dataclass(frozen=True)
+class ListedLayout(Layout):
+    """For names that no template describes, such as Lightning's ``epoch=3-step=400.ckpt``."""
+
+    numbered: str = "(listed) {step}"  # A layout needs a template. No file is named by this one.
+    steps: Mapping[str, int] = field(default_factory=dict, hash=False)
+
+    def match(self, name: str) -> Match | None:
+        return Match("numbered", self.steps[name]) if name in self.steps else super().match(name)
 
 
 def policy_for(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
@@ -43,7 +64,7 @@ def policy_for(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Pol
 def _guess(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
     """Go by the files' names, and by the entries of one of them."""
     series = next(iter(series_in(items)), [])
-    guess = layout_of(series) if series else None
+    guess = _layout_of(series) if series else None
     numbered = guess and guess.numbered
     data = _sample(store, items, series)
     origin = origin_of(data)
@@ -79,4 +100,40 @@ def _sample(store: Store, items: Mapping[str, Item], series: list[str]) -> Any:
                 return contents.data
         except (CorruptCheckpointError, NotFoundError):
             continue  # The scan that follows reports it.
+    return None
+
+
+def series_in(names: Iterable[str]) -> list[list[str]]:
+    """The groups of files whose names differ only in counters and scores, the largest first."""
+    groups = defaultdict(list)
+    for name in sorted(names):
+        first = _COUNTER.search(name)
+        excluded = name.startswith(".") or _BEST.search(name) or SHARD.search(name)
+        if first and name.endswith(SUFFIXES) and not excluded and not {"{", "}"} & set(name):
+            # A decimal before the first counter, as in `lr0.1_epoch_3.pth`, names the run.
+            rest = _SCORE.sub("#", _COUNTER.sub(r"\1#", name[first.start() :]))
+            groups[name[: first.start()] + rest].append(name)
+    return [groups[shape] for shape in sorted(groups, key=lambda s: (-len(groups[s]), len(s)))]
+
+
+def _layout_of(series: list[str]) -> Layout | None:
+    """The layout that gives each of these files its step, if their names put them in one order."""
+    counters = {name: list(_COUNTER.finditer(name)) for name in series}
+    if all(len(found) == 1 for found in counters.values()):
+        numbers = [found[0] for found in counters.values()]
+        templates = {(n.string[: n.start(2)], n.string[n.end(2) :]) for n in numbers}
+        if len(templates) == 1:
+            (start, end), padded = templates.pop(), [n[2] for n in numbers if n[2][0] == "0"]
+            width = max(map(len, padded), default=1)
+            return Layout(f"{start}{{step{f':0{width}d' if width > 1 else ''}}}{end}")
+    # Epochs order the files first. The step is the finest counter that rises all along that order,
+    # which one that starts again in each epoch does not.
+    counts = {
+        name: [int(n[2]) for n in sorted(found, key=lambda n: n[1] != "epoch")]
+        for name, found in counters.items()
+    }
+    for column in reversed(list(zip(*sorted(counts.values()), strict=True))):
+        if all(earlier < later for earlier, later in pairwise(column)):
+            ordered = sorted(counts, key=counts.__getitem__)
+            return ListedLayout(steps=dict(zip(ordered, column, strict=True)))
     return None

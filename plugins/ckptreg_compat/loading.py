@@ -21,10 +21,10 @@ from ckptreg._secrets import scrub
 from ckptreg._session.loading import load_module
 from ckptreg._session.opened import open_weights
 from ckptreg._session.standalone import resume_file
-from ckptreg_compat.bests import best_scores
 from ckptreg_compat.configs import option
 from ckptreg_compat.messages import speaking_to
 from ckptreg_compat.ranks import world_size
+from ckptreg_compat.resuming import best_scores
 from ckptreg_compat.searching import FilePath, log_search, open_run
 
 _SMALL_ENTRIES = ("epoch", "config", "metrics", "max_accuracy", "max_miou", "scaler", "amp")

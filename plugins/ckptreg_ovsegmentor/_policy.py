@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Checkpoint, Layout, Purpose, ResumePlan, Track, Weights, hookimpl
-from ckptreg_compat.bests import best_scores
-from ckptreg_compat.precision import skip_absent_scalers
+from ckptreg_compat.resuming import best_scores, skip_absent_scalers
 
 if TYPE_CHECKING:
     from torch import Tensor

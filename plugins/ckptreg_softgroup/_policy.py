@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Checkpoint, Layout, Purpose, ResumePlan, Weights, hookimpl
-from ckptreg_compat.precision import skip_absent_scalers
+from ckptreg_compat.resuming import skip_absent_scalers
 
 if TYPE_CHECKING:
     from torch import Tensor

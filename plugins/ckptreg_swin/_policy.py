@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Layout, MismatchError, Purpose, ResumePlan, Track, Weights, hookimpl
-from ckptreg_compat.bests import best_scores
-from ckptreg_compat.precision import skip_absent_scalers
+from ckptreg_compat.resuming import best_scores, skip_absent_scalers
 from ckptreg_swin._class_map import read_class_map
 from ckptreg_swin._resize import resize_grid
 

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Layout, ResumePlan, Track, Weights, hookimpl
-from ckptreg_compat.bests import best_scores
-from ckptreg_compat.precision import skip_absent_scalers
+from ckptreg_compat.resuming import best_scores, skip_absent_scalers
 
 if TYPE_CHECKING:
     from torch import Tensor

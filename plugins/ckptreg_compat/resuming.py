@@ -1,11 +1,11 @@
-"""The best scores so far, which the projects' scripts carry from epoch to epoch."""
+"""What the projects' policies do on a resume: carry the best scores over, and skip scalers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-from ckptreg import History, Track
+from ckptreg import History, ResumePlan, Track
 
 
 def best_scores(
@@ -22,6 +22,13 @@ def best_scores(
         stored, known = _number(entries.get(name)), track.so_far(history, up_to) or 0.0
         bests[name] = stored if track.beats(stored, known) else known
     return bests
+
+
+def skip_absent_scalers(payload: Container[str], plan: ResumePlan, reason: str) -> None:
+    """Leave torch's scaler and apex's state as they are, where the file has nothing for them."""
+    for name in ("scaler", "amp"):
+        if name in plan.names and name not in payload:
+            plan.skip(name, reason)
 
 
 def _number(value: Any) -> float:
