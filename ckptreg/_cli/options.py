@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -77,33 +78,28 @@ def plugin_spec(text: str) -> Any:
     if re.search(r"[=,]", name):
         raise ConfigError(f"-p {text} should be name:key=value,key=value, with a -p for each name.")
     spec: dict[str, Any] = {"type": name.strip()}
-    for option, value in _options(rest, text):
-        if option in spec:
-            raise ConfigError(f"-p {text} gives {option!r} twice.")
-        spec[option] = value
-    return spec if rest else spec["type"]
-
-
-def _options(rest: str, text: str) -> Iterator[tuple[str, Any]]:
-    """A value is JSON if it can be. Otherwise it is text, up to the next option."""
+    if not rest:
+        return spec["type"]
     while rest.strip():
         if not (option := _OPTION.match(rest)):
             raise ConfigError(f"-p {text} has {rest!r} where key=value should be.")
-        rest = rest[option.end() :]
-        try:
-            value, length = json.JSONDecoder().raw_decode(rest)
-            end = _NEXT_OPTION.match(rest, length)
-        except json.JSONDecodeError:
-            end = None
-        if end is None:
-            end = _NEXT_OPTION.search(rest)
-            assert end is not None
-            value = _text(rest[: end.start()], text)
-        yield option[1], value
-        rest = rest[end.end() :]
+        value, rest = _first_value(rest[option.end() :], text)
+        if option[1] in spec:
+            raise ConfigError(f"-p {text} gives {option[1]!r} twice.")
+        spec[option[1]] = value
+    return spec
 
 
-def _text(value: str, text: str) -> str:
+def _first_value(rest: str, text: str) -> tuple[Any, str]:
+    """The value at the start of ``rest``, and the options that follow it.
+
+    A value is JSON if it can be. Otherwise it is text, up to the next option.
+    """
+    with suppress(json.JSONDecodeError):
+        value, length = json.JSONDecoder().raw_decode(rest)
+        if end := _NEXT_OPTION.match(rest, length):
+            return value, rest[end.end() :]
+    value, _, rest = _NEXT_OPTION.split(rest, maxsplit=1)
     # Taken for a regex, a list that lost its quotes to the shell would match nearly every key.
     if value.startswith(("[", "{", '"', "'")):
         raise ConfigError(
@@ -112,4 +108,4 @@ def _text(value: str, text: str) -> str:
         )
     if value in ("True", "False", "None"):
         raise ConfigError(f"-p {text}: write true, false or null, as in JSON.")
-    return value
+    return value, rest

@@ -16,6 +16,8 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
+from ckptreg._errors import printable
+
 Result = TypeVar("Result")
 View = Iterable[RenderableType]
 
@@ -31,8 +33,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def text(value: object, style: str = "") -> Text:
-    raw = str(value)
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in raw), style)
+    return Text(printable(value), style)
 
 
 def joined(*parts: Text | str | None, separator: str = ", ") -> Text:

@@ -54,9 +54,10 @@ def _likeliest(found: dict[tuple[str, ...], Mapping[str, Any]]) -> dict[Any, Map
         return usual
     if () in found:
         return {(): found[()]}
-    # Under `ema`, a `model` is not the main one, unless all the weights are under that one key.
-    telling = slice(-1, None) if len({path[:1] for path in found}) == 1 else slice(1)
-    return {path: value for path, value in found.items() if _USUAL & set(path[telling])} or found
+    # The first key decides, since `ema.model` is not the main model. If all the state dicts share
+    # their first key, the last one decides.
+    deciding = slice(-1, None) if len({path[:1] for path in found}) == 1 else slice(1)
+    return {path: value for path, value in found.items() if _USUAL & set(path[deciding])} or found
 
 
 def candidates(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -176,7 +176,7 @@ class Interpreter:
         if short in _NAMESPACES and isinstance(state, dict | None):
             return state or {}
         if package == "__torch__" and isinstance(state, dict):
-            return torch_objects.scripted_state(state, self._scripted.get(name), self.budget)
+            return torch_objects.flattened_state(state, self._scripted.get(name), self.budget)
         if isinstance(state, dict) and {"_parameters", "_buffers", "_modules"} <= state.keys():
             return torch_objects.module_state(state, self.budget)
         parts = {"__inert__": name, "args": args or None, "state": state}

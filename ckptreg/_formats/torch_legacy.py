@@ -66,11 +66,10 @@ def parse_stream(blob: Blob, outer: Budget | None = None) -> Contents:
         return parse_stream(Blob.of(data), budget).data
 
     cursor = _Cursor(blob, 0, Interpreter(budget, persistent, None if outer else nested))
-    first = cursor.pickle()
-    legacy = type(first) is int and first == _MAGIC
-    data = first
+    data = cursor.pickle()
+    legacy = type(data) is int and data == _MAGIC
     if legacy:
-        cursor.pickle(), cursor.pickle()
+        cursor.pickle(), cursor.pickle()  # The version and the system details.
         data = cursor.pickle()
         for key in map(_key, cursor.pickle()):
             found = cursor.record(storages[key].dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -87,25 +86,21 @@ def module_state(attributes: dict[str, Any], budget: Budget) -> ModuleState:
     """What ``state_dict()`` would give for a module with these attributes."""
     left_out = {*attributes.get("_non_persistent_buffers_set", ())}
     members = {**attributes["_parameters"], **attributes["_buffers"], **attributes["_modules"]}
-    return _flattened(members, lambda name: name not in left_out, budget)
+    return flattened_state(members, members.keys() - left_out, budget)
 
 
-def scripted_state(
-    attributes: dict[str, Any], declared: set[str] | None, budget: Budget
-) -> ModuleState:
-    """The same for TorchScript, where only the code tells a buffer from any other tensor."""
-    return _flattened(attributes, lambda name: declared is None or name in declared, budget)
+def flattened_state(members: dict[str, Any], saved: set[str] | None, budget: Budget) -> ModuleState:
+    """A module's tensors and its children's, under dotted keys.
 
-
-def _flattened(
-    members: dict[str, Any], is_state: Callable[[str], bool], budget: Budget
-) -> ModuleState:
+    ``saved`` names those of its own tensors that are state, or is None if all are. In TorchScript,
+    only the code tells a buffer from any other tensor.
+    """
     state = ModuleState()
     for name, member in members.items():
         if isinstance(member, ModuleState):
             budget.spend(len(member), len(member) * str.__len__(name) + sum(map(len, member)))
             state.update({f"{name}.{key}": value for key, value in member.items()})
-        elif isinstance(member, StoredTensor) and is_state(name):
+        elif isinstance(member, StoredTensor) and (saved is None or name in saved):
             state[name] = member
     return state
 

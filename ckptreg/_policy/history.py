@@ -214,7 +214,7 @@ class Track:
         """Compare two scores.
 
         Args:
-            score: The challenger.
+            score: The new score.
             other: The score to beat. Any number beats None.
 
         Returns:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -141,18 +141,12 @@ def report_heading(report: LoadReport) -> str:
 
 
 def report_rows(report: LoadReport) -> list[tuple[str, str, str]]:
-    """The action, the keys and the note of each row of a printed report."""
-    return [*_rows(report.entries), *(("skipped", *item) for item in report.skipped.items())]
+    """The action, the keys and the note of each row of a printed report.
 
-
-def _label(entry: KeyReport) -> str:
-    return entry.key if entry.module == "model" else f"{entry.module}:{entry.key}"
-
-
-def _rows(entries: Sequence[KeyReport]) -> list[tuple[str, str, str]]:
-    """A row for each group of keys that differ only in layer numbers, bar the plainly loaded."""
+    Keys that differ only in layer numbers share a row. Those that were simply loaded have none.
+    """
     groups: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for entry in entries:
+    for entry in report.entries:
         if entry.action != "loaded":
             moved = entry.action in FILLED and entry.source not in (None, entry.key)
             origin = f"from {_NUMBER.sub('*', entry.source or '')}" if moved else None
@@ -167,4 +161,8 @@ def _rows(entries: Sequence[KeyReport]) -> list[tuple[str, str, str]]:
             rows.append((action, f"{pattern} x{len(keys)}" if keys[1:] else keys[0], note))
         if rest := sum(len(keys) for _, keys in items[_ROWS_PER_ACTION:]):
             rows.append((action, f"... and {rest} more", ""))
-    return rows
+    return rows + [("skipped", name, why) for name, why in report.skipped.items()]
+
+
+def _label(entry: KeyReport) -> str:
+    return entry.key if entry.module == "model" else f"{entry.module}:{entry.key}"

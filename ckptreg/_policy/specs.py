@@ -46,7 +46,7 @@ def build(spec: PluginSpec) -> tuple[str, object]:
         raise ConfigError(
             f"The plugin {spec!r} needs a 'type': the name of an installed plugin, or a class."
         )
-    _check_options(name, inspect.signature(make), options, bare=isinstance(spec, str))
+    _check_options(name, make, options, bare=isinstance(spec, str))
     try:
         return name, make(**options)
     except (TypeError, ValueError, OSError) as error:
@@ -78,9 +78,9 @@ def factory(name: str) -> Any:
     return make
 
 
-def _check_options(
-    name: str, signature: inspect.Signature, options: Mapping[str, Any], *, bare: bool
-) -> None:
+def _check_options(name: str, make: Any, options: Mapping[str, Any], *, bare: bool) -> None:
+    """``bare`` says that the plugin was listed by its name alone."""
+    signature = inspect.signature(make)
     parameters = signature.parameters
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         for option in options:

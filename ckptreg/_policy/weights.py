@@ -179,7 +179,7 @@ class Weights(Mapping[str, Any]):
     def _edited(self, old: str, new: str, action: Action, reason: str | None = None) -> KeyReport:
         before = self._origins[old]
         if action != "dropped" and before.action in ("transformed", "created"):
-            action = before.action  # A change of values is the news, whatever follows it.
+            action = before.action  # A later rename or copy must not hide that the values changed.
         plugins = dict.fromkeys(filter(None, [*(before.plugin or "").split(", "), self._editor]))
         reasons = "; ".join(filter(None, [before.reason, reason]))
         return KeyReport(

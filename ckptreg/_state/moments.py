@@ -59,7 +59,7 @@ def _is_ordinary(value: Any) -> bool:
 
 
 def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, old_dtype: Any) -> None:
-    """Put back what torch's ``load_state_dict`` has spoilt.
+    """Put back what torch's ``load_state_dict`` has changed in a parameter's moments.
 
     torch casts every tensor to its parameter's dtype, though the optimizer may have kept it as
     integers or in a wider type, and it turns a string into the description of a generator. A

@@ -149,20 +149,19 @@ class Reviver:
         has_twin = objects.is_named(type(live), name)
         if not has_twin:
             kind, ours = self._find_class(name), path in self._notes
-            if kind is None or not objects.may_put_together(kind, ours=ours):
+            # No file holds code, so only a twin could supply the object's functions.
+            had_functions = any(at[: len(path)] == path for at in self._left_out)
+            if kind is None or had_functions or not objects.may_put_together(kind, ours=ours):
                 raise self._refusal(path, name, _NO_CLASS)
-            if any(at[: len(path)] == path for at in self._left_out):
-                raise self._refusal(path, name, _NO_CLASS)  # Only a twin has its functions.
         try:
             twin = objects.take_apart(live) if has_twin else None
             if has_twin and twin is None and not objects.may_put_together(kind, ours=False):
                 raise TypeError("it has its own way of being pickled")
-            value = objects.put_together(kind, self._mapping(stored, twin, path), twin)
+            return objects.put_together(kind, self._mapping(stored, twin, path), twin)
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:
             raise self._refusal(path, name, f"refused the stored value ({error!r})") from error
-        return value
 
     def _refusal(self, path: Path, name: str, why: str) -> Unrevivable:
         error = Unrevivable(

@@ -15,6 +15,7 @@ import torch.mps
 from torch import nn
 
 from ckptreg._errors import warn
+from ckptreg._formats.stored import map_leaves
 
 # The kinds of GPU that have one generator for each numbered device, and the same calls for them.
 _NUMBERED = ("cuda", "xpu")
@@ -26,7 +27,7 @@ def capture(modules: Collection[nn.Module] = ()) -> dict[str, Any]:
     packed = torch.frombuffer(array("q", words), dtype=torch.int64)
     state = {"python": (version, packed, gauss), "torch": torch.get_rng_state()}
     if numpy_random := sys.modules.get("numpy.random"):
-        state["numpy"] = _listed(numpy_random.get_state(legacy=False))
+        state["numpy"] = map_leaves(numpy_random.get_state(legacy=False), _listed)
     for kind in _NUMBERED:
         if (backend := getattr(torch, kind, None)) and backend.is_initialized():
             state[kind] = backend.get_rng_state_all()
@@ -128,6 +129,4 @@ class GlobalRNG:
 
 
 def _listed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _listed(item) for key, item in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value

@@ -1,4 +1,4 @@
-"""What is installed."""
+"""Describe the installed plugins."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ def prune(
     Args:
         directory: A run's, whoever wrote it. Names outside its layout are never touched.
         plugins: The policy. It does not replace the run's own.
-        set_aside: Also clear what was set aside when the run went back.
+        set_aside: Also clear what was set aside by a rollback.
         delete: Do it, once the newest and the best have been verified. A live run refuses.
         adopt: Include the files that this run did not write, and those that ckptreg holds.
         take_over: Needed to change a directory at a URL, where that would stop a live run.
@@ -174,7 +174,7 @@ def _total(files: Iterable[PrunedFile]) -> int:
 
 
 def _verify_survivors(run: Directory) -> None:
-    """Nothing goes on the strength of a file whose tensors nobody has read since it was saved."""
+    """Read the newest and the best in full, so that nothing is deleted if they are damaged."""
     steps = run.catalog.files_by_step()
     bests = run.catalog.winners(run.policy.tracks).values()
     for step in {*(newest.step for newest in run.history[-1:]), *bests}:
@@ -189,7 +189,7 @@ def _verify_survivors(run: Directory) -> None:
 
 
 def _set_aside(run: Directory) -> Iterator[tuple[str, Item]]:
-    """The layout's files in the folders that going back has made. Links lead nowhere of ours."""
+    """The layout's files in the folders that rollbacks have made. Links are not followed."""
     top = run.scan.items.get(SET_ASIDE)
     folders = run.store.list(SET_ASIDE) if top and top.folder else {}
     for folder in sorted(name for name, item in folders.items() if item.folder and not item.target):

@@ -1,4 +1,4 @@
-"""What a policy would keep of a run that has not happened."""
+"""Predict which checkpoints a policy would keep, from made-up scores."""
 
 from __future__ import annotations
 

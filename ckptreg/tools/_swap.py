@@ -1,4 +1,4 @@
-"""New weights in an old checkpoint, with nothing beside them that contradicts them."""
+"""Put converted weights into a checkpoint, and leave out the entries that no longer fit them."""
 
 from __future__ import annotations
 
