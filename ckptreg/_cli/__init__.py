@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import click
 
 import ckptreg
-from ckptreg._cli import files, policies, runs, writing
+from ckptreg._cli import files, matching, policies, runs, writing
 from ckptreg._cli.terminal import complain
 
 # The library's messages name Python's arguments; here they are options.
@@ -27,7 +27,7 @@ _IN_SHELL_TERMS = {
 @click.group(
     commands=[
         *(files.inspect, files.verify, files.diff),
-        *(writing.convert, writing.average),
+        *(matching.match, writing.convert, writing.average),
         *(runs.ls, runs.prune, runs.pin, runs.unpin),
         *(policies.simulate, policies.plugins),
     ],

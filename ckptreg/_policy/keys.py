@@ -1,10 +1,9 @@
-"""Reasoning about dotted key names: wrapper segments, module versions and likely renames."""
+"""Reasoning about dotted key names: wrapper segments and module versions."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 # torch's own wrappers. Unlike `module`, nobody calls a real submodule this.
@@ -80,44 +79,3 @@ def _owners(key: str) -> list[str]:
     """The modules above a key, nearest first."""
     parts = key.split(".")[:-1]
     return [".".join(parts[:end]) for end in range(len(parts), -1, -1)]
-
-
-def aligning_rule(source: Collection[str], target: Collection[str]) -> tuple[dict[str, str], int]:
-    """The change of prefix that would match the most keys, as ``rename`` rules, and how many."""
-    for (old, new), count in prefix_changes(source, target)[:1]:
-        return {"^" + re.escape(old): new}, count
-    return {}, 0
-
-
-def prefix_changes(
-    source: Collection[str],
-    target: Collection[str],
-    fits: Callable[[str, str], bool] = lambda old, new: True,
-) -> list[tuple[tuple[str, str], int]]:
-    """The likeliest changes of prefix, best first, each with the number of keys it would match.
-
-    ``fits`` says whether a source key's value could go to a target key.
-    """
-    prefixes = defaultdict(list)
-    for key in target:
-        for prefix, rest in _splits(key):
-            prefixes[rest].append(prefix)
-    votes = Counter(
-        (old, new)
-        for key in source
-        if key not in target
-        for old, rest in _splits(key)
-        for new in prefixes.get(rest, ())[:8]  # A bare `weight` is everywhere, and says little.
-        if fits(key, new + rest)
-    )
-    counts = {}
-    for old, new in sorted(votes, key=lambda pair: (-votes[pair], len("".join(pair))))[:16]:
-        moves = ((key, new + key[len(old) :]) for key in source if key.startswith(old))
-        counts[old, new] = sum(moved in target and fits(key, moved) for key, moved in moves)
-    return sorted(counts.items(), key=lambda item: -item[1])
-
-
-def _splits(key: str) -> Iterator[tuple[str, str]]:
-    yield "", key
-    for dot in re.finditer(r"\.", key):
-        yield key[: dot.end()], key[dot.end() :]

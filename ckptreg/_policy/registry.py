@@ -116,6 +116,10 @@ class Plugins:
     def implements(self, hook: str) -> bool:
         return any(method.hook == hook for method in self._methods)
 
+    def implementers(self, hook: str) -> list[str]:
+        """The names of the plugins that have a hook, in the order in which they are called."""
+        return [method.plugin for method in self._methods if method.hook == hook]
+
     def remap(self, weights: Weights, target: Mapping[str, Any], purpose: Purpose) -> None:
         self.hook.remap_keys(weights=weights, target=MappingProxyType(target), purpose=purpose)
 

@@ -5,23 +5,25 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ckptreg._errors import MismatchError, listing
-from ckptreg._policy.keys import prefix_changes
+from ckptreg._policy.matching import propose
+from ckptreg._policy.remappers import Rename
 from ckptreg._policy.report import FILLED, LoadReport
 from ckptreg._policy.weights import Purpose
 from ckptreg._secrets import scrub
-from ckptreg._state.misfits import misfit
 from ckptreg._state.nesting import is_nest, tensors_in
+from ckptreg._state.objects import is_unused_lazy
 
 if TYPE_CHECKING:
     from ckptreg._state.fit import Fit
 
 _MAX_RULES = 4
 _MAX_PATTERNS = 24
+_MATCH = "run `ckptreg match SOURCE TARGET`, or call ckptreg.tools.match(source, model)"
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,10 @@ class Verdict:
         ]
         if not unfilled:
             return None
+        advice = (self._rename_advice() or "").replace("\n", " ")
         return (
             f"{report.source} fills {_percent(report.coverage)} of {self._what}. These keep their "
-            f"initial, random values: {listing(unfilled)}. {self._rename_advice() or ''}"
+            f"initial, random values: {listing(unfilled)}. {advice}"
         ).strip()
 
     @property
@@ -69,7 +72,8 @@ class Verdict:
         values = fit.weights.values
         return (
             f"none of the {len(values)} tensors in {fit.file} match {self._what}.",
-            f"The file has {listing(values, 3)}, where {self._what} has {listing(fit.target, 3)}.",
+            f"The file has {listing(values, 3)}, where {self._what} has {listing(fit.target, 3)}. "
+            f"To see the candidates for each tensor, {_MATCH}.",
         )
 
     def _too_little(self, report: LoadReport) -> tuple[str, str] | None:
@@ -98,8 +102,8 @@ class Verdict:
             f"{fit.file} would leave {_percent(size / report.total)} of {self._what} random, "
             "though it has unused tensors of the same shapes. Their names probably differ.\n"
             f"  unfilled: {listing(unfilled)}\n  unused: {listing(unused)}",
-            "Match them up with a 'rename' plugin. If they are unrelated, leave the unused ones "
-            "out with a 'drop' plugin, or pass min_coverage=0.",
+            f"To see the candidates, {_MATCH}, and choose with a 'rename' plugin. If they are "
+            "unrelated, leave the unused ones out with a 'drop' plugin, or pass min_coverage=0.",
         )
 
     def _pairs(self, report: LoadReport) -> tuple[list[str], list[str], int]:
@@ -151,31 +155,39 @@ class Verdict:
         return problem, f"To keep the model's own values for these, add the plugin {plugin}."
 
     def _rename_advice(self) -> str | None:
-        """A rename that has been tried, and with which the load fills more and goes ahead."""
-        trial = self.fit
-        rules: dict[str, str] = {}
-        names = {key: key for key in self.fit.weights.values}
-        while len(rules) < _MAX_RULES and (rule := _next_rule(trial)) and rule[0] not in rules:
-            moved = {key: re.sub(*rule, name) for key, name in names.items()}
-            if len(set(moved.values())) < len(moved):
-                break
-            rules[rule[0]], names, trial = rule[1], moved, self.fit.renamed(moved)
-        gain = matches(trial) - matches(self.fit)
-        if gain <= 0:
+        """If other names would fill more: the command that finds them, and its rules if few."""
+        fit = self.fit
+        if not (fit.unused() and fit.having("missing")):
             return None
-        plugin = _plugin("rename", self.purpose, rules=rules)
-        if scrub(plugin) != plugin:  # After a key such as "token", a value is taken for a secret.
-            plugin = _plugin("rename", self.purpose, rules=list(rules.items()))
-        count = f"All {gain}" if gain == len(names) else f"{gain} more"
-        verdict = replace(self, fit=trial)
-        if not verdict._objection():
-            return f"{count} would match with: {plugin}"
-        resized = all(problem.shapes for problem in trial.misfits.values())
-        if self.purpose == "init" and resized and not replace(verdict, strict=False)._objection():
-            return (
-                f"{count} would match, and {listing(trial.having('mismatched'))} would be left out "
-                f'for their shapes, with these plugins: [{plugin}, "drop_mismatched"]'
-            )
+        found = propose(with_shapes(fit.weights.values), with_shapes(fit.target))
+        moved = (key for key, sources in found.matched.items() if sources != (key,))
+        gain = sum(fit.entries[key].action in ("missing", "mismatched") for key in moved)
+        if not gain:
+            return None
+        count = f"All {gain}" if gain == len(fit.weights.values) else f"{gain} more"
+        plugins = self._if_they_work(found.plugins)
+        if plugins is None:
+            return f"{count} would match under other names. For the rules, {_MATCH}."
+        return f"For a policy, {_MATCH}.\n{count} would match with: {plugins}"
+
+    def _if_they_work(self, plugins: list[dict[str, Any]]) -> str | None:
+        """The plugins as text, if they are a short rename with which the load would go ahead."""
+        rename, *others = plugins
+        if rename["type"] != "rename" or others not in ([], [{"type": "drop_mismatched"}]):
+            return None
+        rules = rename["rules"]
+        if len(rules) > _MAX_RULES:
+            return None
+        text = _plugin("rename", self.purpose, rules=rules)
+        if scrub(text) != text:  # After a key such as "token", a value is taken for a secret.
+            text = _plugin("rename", self.purpose, rules=list(dict(rules).items()))
+        names = {key: Rename(rules).renamed(key) for key in self.fit.weights.values}
+        trial = replace(self, fit=self.fit.renamed(names))
+        if not trial._objection():
+            return text
+        resized = all(problem.shapes for problem in trial.fit.misfits.values())
+        if self.purpose == "init" and resized and not replace(trial, strict=False)._objection():
+            return f'[{text}, "drop_mismatched"]'
         return None
 
 
@@ -191,37 +203,9 @@ def matches(fit: Fit) -> int:
     return count
 
 
-def _next_rule(fit: Fit) -> tuple[str, str] | None:
-    """The change of prefix that gives most unused tensors a place, unless that is a guess."""
-    unused = {e.key: fit.weights.values[e.key] for e in fit.rest if e.key in fit.weights.values}
-    missing = {key for key, entry in fit.entries.items() if entry.action == "missing"}
-    changes = prefix_changes(
-        unused, missing, lambda old, new: not misfit(unused[old], fit.target[new])
-    )
-    if not changes:
-        return None
-    (old, new), count = changes[0]
-
-    def moves(old: str, new: str) -> dict[str, str]:
-        moved = {key: new + key[len(old) :] for key in unused if key.startswith(old)}
-        return {key: name for key, name in moved.items() if name in missing}
-
-    best = moves(old, new)
-    for rival in (moves(*change) for change, matched in changes[1:] if matched == count):
-        if rival != best and (rival.keys() & best.keys() or {*rival.values()} & {*best.values()}):
-            return None  # The same tensors would fit elsewhere, or others would fit here.
-    # Two layers of one shape share a `weight`, so one tensor alone is no evidence of a new name.
-    if old and new and count == 1 and "." not in next(iter(best))[len(old) :]:
-        return None
-    # The rule must pass over the keys that already have a place.
-    placed = [
-        key[len(old) :] for key in fit.weights.values if key.startswith(old) and key not in unused
-    ]
-    spared = {"".join(rest.partition(".")[:2]) for rest in placed}
-    if any(key[len(old) :].startswith(tuple(spared)) for key in best) or len(spared) > 8:
-        return None
-    guard = f"(?!{'|'.join(map(re.escape, sorted(spared)))})" if spared else ""
-    return f"^{re.escape(old)}{guard}", new.replace("\\", "\\\\")
+def with_shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict without the lazy tensors that have no shape yet."""
+    return {key: value for key, value in state.items() if not is_unused_lazy(value)}
 
 
 def drop_plugin(keys: Iterable[str], purpose: Purpose) -> str:

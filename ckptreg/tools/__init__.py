@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ckptreg.tools._diff import diff
     from ckptreg.tools._inspect import inspect
     from ckptreg.tools._ls import ls
+    from ckptreg.tools._match import match
     from ckptreg.tools._plugins import plugins
     from ckptreg.tools._prune import pin, prune, unpin
     from ckptreg.tools._simulate import simulate
@@ -22,6 +23,7 @@ __all__ = [
     "diff",
     "inspect",
     "ls",
+    "match",
     "pin",
     "plugins",
     "prune",

@@ -10,10 +10,11 @@ from typing import Any, Literal
 import torch
 
 from ckptreg._formats.stored import map_leaves
-from ckptreg._policy.keys import aligning_rule
+from ckptreg._policy.matching import propose
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._session.opened import open_weights
+from ckptreg._state.verdict import with_shapes
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._tensors import Stream, dense, dtype_of, wide_chunks
@@ -44,7 +45,7 @@ class Difference:
     Attributes:
         same: How many keys are equal in shape, dtype and every value.
         changed: Shapes, then dtypes, then values; the largest difference first in each.
-        rules: For the ``rename`` plugin, if a change of prefix would match more of ``a`` to ``b``.
+        rules: For the ``rename`` plugin, if renames alone would match more of ``a`` to ``b``.
         aligned: How many more keys those rules would match.
     """
 
@@ -104,12 +105,19 @@ def diff(
         compared = [_compare(k, left.load(old[k]), right.load(new[k])) for k in old if k in new]
     changed = sorted(filter(None, compared), key=lambda c: (_ORDER[c.kind], -(c.largest or 0)))
     only_a, only_b = tuple(k for k in old if k not in new), tuple(k for k in new if k not in old)
-    rules, aligned = aligning_rule(only_a, dict.fromkeys(only_b))
-    # A rule for every key would also move those that match already.
-    if "^" in rules and aligned <= len(compared):
-        rules, aligned = {}, 0
+    rules, aligned = _renames(old, new) if only_a and only_b else ({}, 0)
     same = len(compared) - len(changed)
     return Difference(first.name, second.name, same, only_a, only_b, tuple(changed), rules, aligned)
+
+
+def _renames(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[dict[str, str], int]:
+    """The rules that ``match`` proposes, if they need no surgery, and how many keys they add."""
+    found = propose(with_shapes(old), with_shapes(new))
+    gain = sum(key not in old for key in found.matched)
+    edits = [plugin for plugin in found.plugins if plugin["type"] != "drop_mismatched"]
+    if gain and len(edits) == 1 and isinstance(edits[0].get("rules"), dict):
+        return edits[0]["rules"], gain
+    return {}, 0
 
 
 _ORDER = {"shape": 0, "dtype": 1, "values": 2}

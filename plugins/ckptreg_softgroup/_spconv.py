@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ckptreg import MismatchError, Purpose, Weights, hookimpl
+from ckptreg.surgery import Permute
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,9 +40,12 @@ class Spconv1:
                     f"The kernels, such as {next(iter(kernels))!r}, have shapes that do not show "
                     "whether they are converted already. If they are, leave out spconv1."
                 )
-        for key, shape in kernels.items():
-            if signs == {True} or _is_old(shape, target.get(key)):
-                weights.put(key, weights[key].movedim(-1, 0), "axes reordered for spconv 2")
+        old_kernels = [
+            f"^{re.escape(key)}$"
+            for key, shape in kernels.items()
+            if signs == {True} or _is_old(shape, target.get(key))
+        ]
+        Permute(old_kernels, (4, 0, 1, 2, 3), when=[purpose]).remap_keys(weights, target, purpose)
 
 
 def _new_name(key: str) -> str:

@@ -7,15 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckptreg import Layout, MismatchError, Purpose, ResumePlan, Track, Weights, hookimpl
+from ckptreg.surgery import ResizePositions, SelectRows
 from ckptreg_compat.bests import best_scores
 from ckptreg_compat.precision import skip_absent_scalers
 from ckptreg_swin._class_map import read_class_map
-from ckptreg_swin._resize import resize_grid
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _DERIVED = ("relative_position_index", "relative_coords_table", "attn_mask")
+_RESIZE = ResizePositions(
+    ["relative_position_bias_table", "absolute_pos_embed"], dims=2, extra_tokens=0
+)
 IMAGENET_22K_TO_1K = (21841, 1000)
 
 
@@ -52,11 +55,7 @@ class Swin:
         for key in [*weights, *target]:
             if any(name in key for name in _DERIVED):
                 weights.keep_target(key, "derived from the model's own geometry")
-        for key in weights:
-            if key in target and "relative_position_bias_table" in key:
-                _fit_grid(weights, key, target[key], axis=0)
-            elif key in target and "absolute_pos_embed" in key:
-                _fit_grid(weights, key, target[key], axis=1)
+        _RESIZE.remap_keys(weights, target, purpose)
         self._fit_head(weights, target)
 
     def _fit_head(self, weights: Weights, target: Mapping[str, Tensor]) -> None:
@@ -66,11 +65,10 @@ class Swin:
         theirs, ours = len(weights[keys[0]]), len(target[keys[0]])
         if theirs == ours:
             return
-        rows = self._rows(theirs, ours)
-        for key in keys:
-            if rows is not None:
-                weights.put(key, weights[key][rows], f"{ours} of {theirs} classes selected")
-            else:
+        if (rows := self._rows(theirs, ours)) is not None:
+            SelectRows([r"^head\.(weight|bias)$"], rows).remap_keys(weights, target, "init")
+        else:
+            for key in keys:
                 zeros = target[key].new_zeros(target[key].shape)
                 weights.put(key, zeros, f"zeroed: {theirs} classes there, {ours} here")
 
@@ -93,12 +91,3 @@ class Swin:
         if max(rows) >= theirs:
             raise MismatchError(f"class_map has row {max(rows)}, but the head has {theirs} rows.")
         return rows
-
-
-def _fit_grid(weights: Weights, key: str, target: Tensor, axis: int) -> None:
-    """Resize along the axis of positions. Any other difference is left for the core to refuse."""
-    theirs, ours = list(weights.shape(key) or ()), list(target.shape)
-    if len(theirs) == len(ours) == axis + 2 and theirs[axis] != ours[axis]:
-        before, after = theirs.pop(axis), ours.pop(axis)
-        if theirs == ours and (resized := resize_grid(weights[key], axis, after)) is not None:
-            weights.put(key, resized, f"resized bicubically from {before} to {after} positions")

@@ -12,7 +12,7 @@ from ckptreg import hookspecs
 from support.runs import ROOT
 
 PROJECTS = [f"ckptreg_{name}" for name in ("swin", "ovsegmentor", "softgroup", "xclip")]
-MODULES = ["ckptreg", "ckptreg.tools", "ckptreg.testing", *PROJECTS]
+MODULES = ["ckptreg", "ckptreg.surgery", "ckptreg.tools", "ckptreg.testing", *PROJECTS]
 # These keep the signatures of the source projects' functions, so they need only be listed.
 DROP_INS = [f"{name}.compat" for name in PROJECTS]
 # The reference is made from the docstrings, so it would show any name at all.

@@ -104,7 +104,7 @@ def test_a_suggested_rename_spares_the_keys_that_match(purpose, prefix):
 
 def test_a_rename_that_uncovers_another_head_comes_with_the_plugin_for_that():
     model, source = holding(backbone=network(2)), network(5).state_dict()
-    plugins = advice(refused(model, source, "these plugins"))
+    plugins = advice(refused(model, source, "7 more would match"))
     assert ckptreg.load_weights(model, source, plugins=plugins)["backbone.2.bias"].action == "kept"
 
 

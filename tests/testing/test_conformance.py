@@ -18,6 +18,13 @@ OPTIONS = {
     "keep_best": {"metric": "loss", "mode": "min"},
     "rename": {"rules": {"^": "backbone."}},
     "drop": {"patterns": ["bias"]},
+    "concat": {"parts": [r"\.q\.", r"\.k\."], "into": ".qk."},
+    "split": {"pattern": r"\.qk\.", "into": [".q.", ".k."]},
+    "permute": {"patterns": ["weight"], "axes": [0, 1]},
+    **{
+        name: {"patterns": ["weight"]}
+        for name in ("resize_positions", "select_rows", "adapt_channels")
+    },
 }
 
 
