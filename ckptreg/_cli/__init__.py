@@ -19,7 +19,7 @@ _IN_SHELL_TERMS = {
     r" \(init_key in a resume\)": "",
     r"\btake_over=True": "--take-over",
     r"\boverwrite=True": "--overwrite",
-    r"(?<=\s)(key|metric|mode|last|best)=(?=[\s.]|$)": r"--\1",
+    r"(?<=\s)(key|metric|mode|last|best|config)=(?=[\s.]|$)": r"--\1",
     r"\{'type': '(\w+)', \.\.\.\}": r"\1:option=value",
 }
 

@@ -22,10 +22,13 @@ _COLOURS = {"missing": "red", "unexpected": "red", "mismatched": "red", "left ou
 @click.argument("source")
 @click.argument("output")
 @options.plugins
+@click.option("--reverse", is_flag=True, help="Undo what the plugins do.")
 @click.option("--target", metavar="FILE", help="Weights of the model to fit.")
 @options.key
 @click.option("--weights-only", is_flag=True, help="Write a bare state dict.")
 @click.option("--dtype", metavar="NAME", help="float16, bfloat16, float32 or float64.")
+@click.option("--shard-size", metavar="SIZE", help="Of a folder's files. The default is 5GB.")
+@click.option("--config", metavar="FILE", help="The folder's config.json.")
 @click.option("--dry-run", is_flag=True, help="Only print the report.")
 @options.overwrite
 @options.as_json
@@ -33,7 +36,8 @@ _COLOURS = {"missing": "red", "unexpected": "red", "mismatched": "red", "left ou
 def convert(as_json: bool, **arguments: Any) -> None:
     """Make a checkpoint safe; remap, strip or cast its weights.
 
-    OUTPUT is a .pth or a .safetensors, and never replaces an input.
+    OUTPUT is a .pth, a .safetensors or a folder/ that from_pretrained opens. It never replaces
+    an input.
     """
     show(tools.convert(**arguments), _conversion, as_json=as_json)
 

@@ -31,7 +31,11 @@ NONSENSE: tuple[Any, ...] = (
 
 @dataclass
 class Contents:
-    """An open file as plain data, with a ``StoredTensor`` for each tensor. Close it after use."""
+    """An open file as plain data, with a ``StoredTensor`` for each tensor. Close it after use.
+
+    ``config`` is the ``config.json`` of a model's folder. ``adapter_config`` is None unless this
+    is a peft adapter.
+    """
 
     blob: Blob
     format: str
@@ -39,10 +43,17 @@ class Contents:
     checksummed: bool = False
     records: Sequence[Record] = ()
     others: dict[str, Blob] = field(default_factory=dict)
+    config: dict[str, Any] | None = None
+    adapter_config: dict[str, Any] | None = None
 
     @property
     def name(self) -> str:
         return self.blob.name
+
+    @property
+    def files(self) -> list[str]:
+        """The paths that are being read."""
+        return [blob.name for blob in [self.blob, *self.others.values()]]
 
     def verify(self, advance: Callable[[int], object] = lambda size: None) -> None:
         """Read every byte against its checksum, if it has one, and keep none."""

@@ -18,8 +18,8 @@ _IMPOSTORS = {
     "points to. Run `git lfs pull` in its repository.",
     rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": "is an HTML or XML page, such as a sign-in or error page, "
     "not a checkpoint. Download it again from a direct link.",
-    rb"(\xef\xbb\xbf)?\s*\{\s*\"": "is JSON text, not a checkpoint. If it is an index of shards or "
-    "an error from a server, get the file of weights itself.",
+    rb"(\xef\xbb\xbf)?\s*\{\s*\"": "is JSON text, not a checkpoint. If it is a config or an error "
+    "from a server, get the weights themselves. An index of shards is read from its folder.",
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": "is compressed. Unpack it first.",
     rb"\x89HDF|\x93NUMPY|GGUF": "is an HDF5, numpy or GGUF file. Convert it to torch's format or "
     "to safetensors first.",

@@ -57,7 +57,9 @@ def has_parts(names: Iterable[str]) -> bool:
     return any(name.endswith(".distcp") for name in names)
 
 
-def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) -> Contents:
+def assemble(
+    manifest: Contents, name: str, open_part: Callable[[str], Blob], manifest_name: str = MANIFEST
+) -> Contents:
     """The whole checkpoint that a manifest describes. Its parts are opened as they are needed."""
     budget = Budget(manifest.blob.size)
     known: dict[Any, StoredTensor] = {}  # Tensors that were tied have equal tables.
@@ -69,7 +71,7 @@ def assemble(manifest: Contents, name: str, open_part: Callable[[str], Blob]) ->
             try:
                 manifest.others[file] = open_part(file)
             except NotFoundError as error:
-                with closing(open_part(MANIFEST)) as now:  # If that has gone too, it was pruned.
+                with closing(open_part(manifest_name)) as now:  # If that is gone, it was pruned.
                     if not _same_bytes(now, manifest.blob):
                         raise NotFoundError(f"{name} was replaced while it was read.") from error
                 raise MalformedError(f"its part {file} is missing") from error

@@ -16,6 +16,7 @@ from ckptreg._policy.report import LoadReport
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._policy.weights import PURPOSES, Purpose
 from ckptreg._session.opened import open_weights
+from ckptreg._session.selecting import selected
 from ckptreg._session.uniting import unite
 from ckptreg._state.fit import Fit
 from ckptreg._state.modules import ModuleLoad, check_min_coverage
@@ -43,7 +44,7 @@ def read(source: Source, *, storage_options: StorageOptions = None) -> Any:
     Example:
         >>> weights = read("run/best.pth")["model"]
     """
-    with open_source(source, storage_options) as contents:
+    with open_source(selected(source, storage_options), storage_options) as contents:
         unite(contents)  # This also refuses a newer format.
         return TensorReader(contents.name).load(contents.data)
 
@@ -85,8 +86,9 @@ def load_weights(
     """Load the weights in anyone's file into a model, all or nothing.
 
     Args:
-        model: The module to fill. Wrappers are seen through.
-        source: A path, a URL, or what ``read`` gave.
+        model: The module to fill. Wrappers are seen through. It may be on the meta device.
+        source: A file, a model's folder, a URL, ``"hf://owner/name"``, one of a run's
+            checkpoints as in ``"run@best"``, or what ``read`` gave.
         plugins: Those with ``remap_keys`` edit the weights first.
         purpose: ``"init"`` is a warm start, in which keys may be missing or left over. On
             ``"eval"`` and ``"resume"`` they raise. A shape that differs raises on all three.

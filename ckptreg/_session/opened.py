@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from ckptreg._policy.weights import Purpose
 from ckptreg._run.header import KEY, header_of
 from ckptreg._run.scan import stored_step
 from ckptreg._session.job import Translator
+from ckptreg._session.selecting import selected
 from ckptreg._session.uniting import per_rank_of, unite
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
@@ -26,7 +27,10 @@ from ckptreg._storage.sources import Source, StorageOptions, open_source
 
 @contextmanager
 def open_weights(
-    source: Source | Mapping[str, Any], options: StorageOptions, name: str | None = None
+    source: Source | Mapping[str, Any],
+    options: StorageOptions,
+    name: str | None = None,
+    layout: Layout | None = None,
 ) -> Iterator[Opened]:
     """Open a source of weights. No tensor is read until it is asked for.
 
@@ -35,9 +39,9 @@ def open_weights(
     if isinstance(source, Mapping):
         contents = Contents(Blob.of(b"", name or "the given state dict"), "memory", source)
     else:
-        contents = open_source(source, options)
+        contents = open_source(selected(source, options), options)
     with contents:
-        yield Opened(contents, Layout())
+        yield Opened(contents, layout or Layout())
 
 
 class Opened(Mapping[str, Any]):
@@ -49,6 +53,7 @@ class Opened(Mapping[str, Any]):
     def __init__(self, contents: Contents, layout: Layout, rank: int | None = None) -> None:
         self.header = unite(contents) if rank is None else header_of(contents)
         self.name, self.data, self._layout = contents.name, contents.data, layout
+        self.contents = contents
         # Our own files say how they were written, so they open under any layout.
         self._keys = self.header.keys if self.header else layout.keys
         self._prefix = self.header.key_prefix if self.header else layout.key_prefix
@@ -163,10 +168,11 @@ class Opened(Mapping[str, Any]):
         plugins: Plugins | None = None,
         target: Mapping[str, Any] | None = None,
         purpose: Purpose = "init",
+        spill: Callable[[Any], Any] | None = None,
     ) -> Remapped:
         """The main weights, or those under ``key``, without wrappers and after the plugins."""
-        weights = self.weights(key=key)
-        return Remapped(weights, self.reviver, target or {}, plugins or Plugins(), purpose)
+        weights, plugins = self.weights(key=key), plugins or Plugins()
+        return Remapped(weights, self.reviver, target or {}, plugins, purpose, spill=spill)
 
     def entry(self, name: str) -> tuple[str, Any]:
         """The key and value for a name in the state, by the ways in which people spell it."""

@@ -26,8 +26,9 @@ from ckptreg._run import finding
 from ckptreg._run.catalog import File
 from ckptreg._run.position import lineage_of
 from ckptreg._session.job import Job
-from ckptreg._session.opened import Opened
+from ckptreg._session.opened import Opened, open_weights
 from ckptreg._session.restoring import RNG, Restoration, plan_restoration
+from ckptreg._session.selecting import selected
 from ckptreg._state import divergence
 from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
@@ -83,6 +84,8 @@ class _Checked(NamedTuple):
 
 def resume(job: Job, request: Request) -> Resumed:
     """Resume a run. Every rank runs this, and an error on any rank is raised on all."""
+    if request.source is not None:
+        request = replace(request, source=_select(job, request.source))
     directory, ranks, source = job.directory, job.ranks, request.source
     warm_sources = _check_request(job.state, request)
     job.state.note_settings("resume")
@@ -198,18 +201,24 @@ def first_plan(
     return ResumePlan(next_step, step=step, names=tuple(state.objects), skipped=skipped)
 
 
+def _select(job: Job, source: Source) -> Source:
+    """What ``run@latest`` picks can change while that run is live, so rank 0 picks for all."""
+    if "@" not in as_text(source):
+        return source
+    return job.on_rank_zero("resume.select", lambda: selected(source, job.storage_options))
+
+
 def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Resumed:
     """Start at the first step, with any weights that ``init_from`` gives."""
     policy, modules, keys = job.directory.policy, job.state.modules, request.init_key
     if not sources:
         return Resumed(policy.layout.first_step)
-    sources = {name: source for name, source in sources.items() if name not in request.skip}
+    sources = {name: _select(job, s) for name, s in sources.items() if name not in request.skip}
     transaction = Transaction()
 
     def check() -> None:
         for name, source in sources.items():
-            with open_source(source, job.storage_options) as contents:
-                file = Opened(contents, policy.layout)
+            with open_weights(source, job.storage_options, layout=policy.layout) as file:
                 load = transaction.modules[name] = ModuleLoad(
                     modules[name],
                     file.weights(name, keys.get(name) if isinstance(keys, Mapping) else keys),

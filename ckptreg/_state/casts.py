@@ -51,7 +51,9 @@ def cast_problem(stored: Any, live: Any, *, before: Any) -> str | None:
         return None
     flat = source.reshape(-1)
     has_twin = (
-        type(before) is torch.Tensor and before.shape == source.shape and not before.is_sparse
+        type(before) is torch.Tensor
+        and before.shape == source.shape
+        and not (before.is_sparse or before.is_meta)
     )
     for start in range(0, len(flat), _PIECE):
         piece = flat[start : start + _PIECE].cpu()

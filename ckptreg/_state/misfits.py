@@ -52,6 +52,8 @@ def misfit(source: Any, target: Any, lazy_shape: Shape | None = None) -> Misfit 
         reason = f"{shape} in the file, but {ours} in the model"
         return Misfit(reason, f"{shape} does not fit {ours}", lazy or target.is_quantized)
     theirs, ours = _form(source), _form(target.data if lazy else target)
+    if ours == "meta" and theirs != "meta":  # The load will give it memory.
+        ours = "complex" if target.is_complex() else "dense"
     if theirs != ours and (theirs, ours) != ("dense", "complex"):
         return Misfit(f"{theirs} in the file, but {ours} in the model", firm=lazy)
     return None

@@ -16,9 +16,11 @@ from ckptreg._formats.stored import map_leaves
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED
 from ckptreg._policy.weights import Purpose
+from ckptreg._state.adapters import adapter_edit
 from ckptreg._state.backup import Backup
 from ckptreg._state.casts import cast_problem, same
 from ckptreg._state.fit import Fit
+from ckptreg._state.meta import MetaTensors
 from ckptreg._state.misfits import misfit
 from ckptreg._state.objects import is_unused_lazy, is_wrapper_tensor
 from ckptreg._state.observed_load import ObservedLoad
@@ -61,9 +63,14 @@ class ModuleLoad:
         self._module, self._purpose = Unwrapped(module), purpose
         self._name, self._file = name, reviver.name
         self._target = self._module.state_dict()
-        self._refuse_meta_device(stored)
+        self._meta = MetaTensors(
+            self._module, self._target, reviver.name, resuming=purpose == "resume"
+        )
         known = {k: v for k, v in self._target.items() if not is_unused_lazy(v)}
-        self.weights = Remapped(stored, reviver, known, plugins, purpose, name, entry)
+        adapter = adapter_edit(self._module, stored, known, reviver.name)
+        self.weights = Remapped(
+            stored, reviver, known, plugins, purpose, name, entry, adapter=adapter
+        )
         self.fit = Fit(self.weights, self._target, name, reviver.name, self._module)
         self._verdict = Verdict(self.fit, purpose, strict, min_coverage)
         parts, tensors = self._module.parts, self._module.tensors()
@@ -76,6 +83,7 @@ class ModuleLoad:
             or any(is_wrapper_tensor(local(tensor)) for tensor in tensors.values())
         )
         self._state: dict[str, Any] = {}
+        self._filled: list[str] = []
         self._shortfall: str | None = None
         for key in self.fit.having("missing"):
             owner, _, leaf = key.rpartition(".")
@@ -95,6 +103,8 @@ class ModuleLoad:
         if self._is_ordinary:
             self._verdict.enforce()
         keys = [key for key in fit.having(*FILLED) if key in values]
+        self._meta.check_filled({key: values[key] for key in keys}, strict=self._verdict.strict)
+        self._filled = [] if dry_run and self._is_ordinary else keys
         if repeating := [key for key in keys if _repeats_elements(self._target[key])]:
             raise MismatchError(
                 f"{self._file} cannot be loaded into {listing(repeating)}, made by expand(). "
@@ -110,7 +120,8 @@ class ModuleLoad:
         elif dry_run:  # Only a cast or a tie can make the verdict depend on a tensor's values.
             tied = {key for group in fit.ties for key in group}
             keys = [k for k in keys if k in tied or _dtype(values[k]) != _dtype(self._target[k])]
-        self._state = self.weights.load(keys, self._target)
+        cast = self._meta.read_and_cast(values, self._filled)
+        self._state = self.weights.load([k for k in keys if k not in cast], self._target) | cast
         self._check_ties()
         if self._is_ordinary:
             live = self._target
@@ -120,6 +131,7 @@ class ModuleLoad:
             self._warn_of_rounding()
 
     def attempt(self, undo: ExitStack) -> None:
+        self._meta.fill({k: self._state.get(k) for k in self._filled}, self._may_take, undo)
         if not self._is_ordinary:
             self._load_with_own_code(undo)
         if self.fit.having("missing", "mismatched", "kept"):
@@ -193,26 +205,10 @@ class ModuleLoad:
         with torch.inference_mode() if made_there else nullcontext():
             return self._module.load(state, versions)
 
-    def _refuse_meta_device(self, stored: Mapping[str, Any]) -> None:
-        empty = [key for key, value in self._target.items() if getattr(value, "is_meta", False)]
-        if not empty:
-            return
-        module = self._module.module
-        members = [
-            *module.named_parameters(remove_duplicate=False),
-            *module.named_buffers(remove_duplicate=False),
-        ]
-        way_out = "Build the module on a real device."
-        # to_empty() unties weights, and wipes every tensor, also those that no load will fill.
-        if unfilled := [
-            name for name, _ in members if name not in stored or name not in self._target
-        ]:
-            way_out += f" Allocating it empty could leave {listing(unfilled)} uninitialized."
-        elif len({id(tensor) for _, tensor in members}) == len(members):
-            way_out += " Or call to_empty(device=...) on it, before you build its optimizer."
-        raise MismatchError(
-            f"{self._file} cannot be loaded into {listing(empty)}, on the meta device. {way_out}"
-        )
+    def _may_take(self, key: str) -> bool:
+        """Whether a tensor was read just for this load, and no loading code is going to edit it."""
+        is_ours = self._state[key] is not self.weights.values.get(key)
+        return is_ours and self._coded.isdisjoint(_prefixes(key))
 
     def _refuse_casts(self, problems: Mapping[str, str]) -> None:
         if problems:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,15 @@ class _InFile(Deferred):
         return self._reader.load(self.stored)
 
 
+class _Spilling(Weights):
+    """Weights that pass each tensor that a plugin makes through ``spill``, to save memory."""
+
+    spill: Callable[[Any], Any]
+
+    def _set(self, origin: KeyReport, value: Any) -> None:
+        super()._set(origin, self.spill(value))
+
+
 class Remapped:
     """The result of ``remap_keys`` for one module.
 
@@ -41,6 +50,8 @@ class Remapped:
     ``unusable`` says why a value could not be made into the object that it was.
 
     ``name`` is the module's name in the state, and ``entry`` its name in the file, if that differs.
+    ``adapter`` is peft's edit, which follows the plugins. ``spill`` may give a ``StoredTensor`` in
+    place of a tensor that a plugin has made.
     """
 
     def __init__(
@@ -52,6 +63,9 @@ class Remapped:
         purpose: Purpose,
         name: str = "model",
         entry: str | None = None,
+        *,
+        adapter: Callable[[Weights], None] | None = None,
+        spill: Callable[[Any], Any] | None = None,
     ) -> None:
         self._reader = reviver.reader
         with reading(reviver.name):  # Much of what follows lists all the modules above each key.
@@ -70,7 +84,7 @@ class Remapped:
                 f"{reviver.name} has {listing(twice)} both with and without a wrapper's prefix. "
                 "Remove one of each pair."
             )
-        weights = Weights(
+        weights = (_Spilling if spill else Weights)(
             {
                 bare[key]: _InFile(value, self._reader)
                 if isinstance(value, StoredTensor)
@@ -79,7 +93,12 @@ class Remapped:
             },
             name,
         )
+        if spill and isinstance(weights, _Spilling):
+            weights.spill = lambda value: self._deferred(spill(value))
         plugins.remap(weights, target, purpose)
+        if adapter:
+            weights._editor = "peft"
+            adapter(weights)
         self.values = {key: _unread(value) for key, value in weights._values.items()}
         self.set_aside = {
             key: (origin, _unread(value))
@@ -105,6 +124,9 @@ class Remapped:
                     self.values[key] = reviver.revive(value, target.get(key, ABSENT), path)
                 except Unrevivable as error:  # It matters only if the module needs this key.
                     self.unusable[key] = error.reason
+
+    def _deferred(self, value: Any) -> Any:
+        return _InFile(value, self._reader) if isinstance(value, StoredTensor) else value
 
     def renamed(self, names: Mapping[str, str]) -> Remapped:
         """A copy with other keys, on which to try a rename before it is suggested."""

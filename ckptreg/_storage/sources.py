@@ -9,8 +9,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
-from ckptreg._formats import detect, sharded
+from ckptreg._formats import dcp, detect, pretrained, sharded
+from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents
+from ckptreg._storage.hub import is_on_hub, open_on_hub
 from ckptreg._storage.local import LocalStore
 from ckptreg._storage.store import Store
 
@@ -70,12 +72,23 @@ def open_source(source: Source, options: StorageOptions = None) -> Contents:
         from ckptreg._storage.download import open_url
 
         return detect.parse(open_url(as_text(source)))
+    if is_on_hub(as_text(source)):
+        return open_on_hub(as_text(source), options)
     store, name = split(source, options)
     if not store.is_folder(name):
         if name == "data.pkl" and _is_unzipped(store.list()):
             raise _unzipped(store.locate())
-        return open_in(store, name, folder=False)
-    if sharded.MANIFEST not in (names := store.list(name)) and not sharded.has_parts(names):
+        return pretrained.parse(name, store.open(name), store.open)
+    names, folder = store.list(name), str(store.locate(name))
+
+    def open_file(file: str) -> Blob:
+        return store.open(f"{name}/{file}")
+
+    if _is_plain_dcp(names):
+        return dcp.parse(folder, names, open_file)
+    if sharded.MANIFEST not in names and not sharded.has_parts(names):
+        if contents := pretrained.open_folder(folder, open_file):
+            return contents
         # torch's archives hold one folder, so unzipping may have put that inside another.
         inner = [f"{name}/{part}" for part, item in names.items() if item.folder]
         for folder in [name, *inner[: len(names) == 1]]:
@@ -83,7 +96,8 @@ def open_source(source: Source, options: StorageOptions = None) -> Contents:
                 raise _unzipped(store.locate(folder))
         raise NotFoundError(
             f"{store.locate(name)} is a directory, not a checkpoint. Name a file in it; it has "
-            f"{listing(sorted(n for n in names if not n.startswith('.')))}."
+            f"{listing(sorted(n for n in names if not n.startswith('.')))}. To take weights from "
+            "a run's directory, add @latest, @best or @STEP to its name."
         )
     return open_in(store, name, folder=True)
 
@@ -95,28 +109,31 @@ def open_in(store: Store, name: str, *, folder: bool) -> Contents:
         manifest = detect.parse(store.open(f"{name}/{sharded.MANIFEST}"))
     except NotFoundError as error:
         if sharded.MANIFEST not in (names := store.list(name)) and sharded.has_parts(names):
-            if any(map(_TORCHS_PART.fullmatch, names)):
-                raise ConfigError(_plain_dcp(store, name)) from None
+            if _is_plain_dcp(names):
+                raise ConfigError(_not_of_a_run(store, name)) from None
             raise no_manifest(store, name) from error
         raise
     return sharded.assemble(manifest, str(store.locate(name)), lambda p: store.open(f"{name}/{p}"))
 
 
 def no_manifest(store: Store, name: str) -> CorruptCheckpointError:
-    if any(map(_TORCHS_PART.fullmatch, store.list(name))):
-        return CorruptCheckpointError(_plain_dcp(store, name))
+    if _is_plain_dcp(store.list(name)):
+        return CorruptCheckpointError(_not_of_a_run(store, name))
     return CorruptCheckpointError(
         f"{store.locate(name)} is a folder with no {sharded.MANIFEST}: it has lost that, or "
         "ckptreg did not write it."
     )
 
 
-def _plain_dcp(store: Store, name: str) -> str:
-    folder = str(store.locate(name))
+def _is_plain_dcp(names: Collection[str]) -> bool:
+    """torch names its parts like ``__0_0.distcp``. Any others are ours, and need their manifest."""
+    return sharded.MANIFEST not in names and any(map(_TORCHS_PART.fullmatch, names))
+
+
+def _not_of_a_run(store: Store, name: str) -> str:
     return (
-        f"{folder} was written by torch.distributed.checkpoint, whose own folders ckptreg does not "
-        "read. If you trust it, make one file of it and name that: python -m "
-        f"torch.distributed.checkpoint.format_utils dcp_to_torch {shlex.quote(folder)} weights.pth"
+        f"{store.locate(name)} was written by torch.distributed.checkpoint, so it is no checkpoint "
+        "of a run. To take its weights, name it as init_from."
     )
 
 

@@ -21,7 +21,7 @@ from ckptreg.tools._folders import outside, warn_if_shard
 from ckptreg.tools._output import Output, place_of
 from ckptreg.tools._runs import open_run
 from ckptreg.tools._series import series_in
-from ckptreg.tools._tensors import Stream
+from ckptreg.tools._tensors import Stream, place_in_file
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,10 @@ def average(
     for source in files:
         with open_weights(source, storage_options) as file:
             warn_if_shard(file.name)
+            out.refuse_inputs(file.contents.files)
             if file.header and file.header.mark:
                 warn(f"{file.name} goes into the average, though it is marked: {file.header.mark}")
-            total.add(file, key, file.header.id if file.header else place_of(source))
+            total.add(file, key, file.header.id if file.header else place_of(file.name))
     copied, averaged = tuple(total.rest), len(total.sums)
     out.write(total.mean())
     return Average(out.path, tuple(total.inputs.values()), averaged, copied)
@@ -175,8 +176,7 @@ class _Sum:
             broken += [name] if wide.isnan().any() else []
             self.sums[name] = self.sums[name].add_(wide) if name in self.sums else wide
             self._dtypes[name] = value.dtype
-            place = (id(stored.storage or stored), stored.offset, stored.shape, stored.stride)
-            self._ties[name] += (places.setdefault(place, name),)
+            self._ties[name] += (places.setdefault(place_in_file(stored), name),)
         if broken:
             warn(f"{file.name} has NaN in {listing(broken, 3)}, and so has the average.")
 

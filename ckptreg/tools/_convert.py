@@ -1,27 +1,33 @@
-"""From anyone's file to a plain one, with its weights remapped or cast on the way."""
+"""From any source to a plain file or a model's folder, with its weights remapped or cast."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, MismatchError, suggestion, warn
-from ckptreg._formats.tensors import TensorReader, memory_key
+from ckptreg._errors import ConfigError, suggestion, warn
+from ckptreg._formats.stored import StoredTensor, map_leaves
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import LoadReport
+from ckptreg._policy.reversing import reversed_plugins
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._session.loading import read_weights
 from ckptreg._session.opened import open_weights
 from ckptreg._state.fit import Fit
-from ckptreg._storage.sources import Source, StorageOptions
-from ckptreg.tools._folders import warn_if_shard
+from ckptreg._state.remapping import Remapped
+from ckptreg._state.revive import is_tensor
+from ckptreg._storage.sources import Source, StorageOptions, as_text
+from ckptreg.tools._export import Export
+from ckptreg.tools._folders import has_checkpoint_name, warn_if_shard
 from ckptreg.tools._inspect import inert_classes
-from ckptreg.tools._output import Output
+from ckptreg.tools._output import Output, names_a_folder
+from ckptreg.tools._streaming import Streamer, is_dense
 from ckptreg.tools._swap import Swap
+from ckptreg.tools._tensors import dtype_of
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 
@@ -50,27 +56,35 @@ def convert(
     output: Source,
     *,
     plugins: Iterable[PluginSpec] = (),
+    reverse: bool = False,
     target: Source | None = None,
     key: str | None = None,
     weights_only: bool = False,
     dtype: str | None = None,
+    shard_size: int | str | None = None,
+    config: Source | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
 ) -> Conversion:
-    """Write a checkpoint again, as one file that ``torch.load(weights_only=True)`` opens.
+    """Write a checkpoint again, as a plain file or as a folder that ``from_pretrained`` opens.
 
     If the weights change, the optimizers, other copies of the weights and ckptreg's header are
-    left out, with a warning: the result is for a warm start, not for a resume.
+    left out, with a warning: the result is for a warm start, not for a resume. One tensor is
+    in memory at a time, besides those of ``target``.
 
     Args:
-        source: Anyone's file, or a sharded checkpoint.
-        output: Never an input. A name that ends in ``.safetensors`` implies ``weights_only``.
+        source: Whatever ``load_weights`` takes by name.
+        output: Never an input. A ``.safetensors`` file, or a folder, implies ``weights_only``. It
+            is a folder if it ends in a slash or is one, or with ``shard_size`` or ``config``.
         plugins: They remap the weights as for a warm start.
+        reverse: Undo what the plugins do, last one first, to get the original names back.
         target: A file with the weights of the model to fit. A shape that still differs raises.
         key: The entry that holds the weights, if not the main one.
         weights_only: Write a bare state dict, without wrappers' prefixes.
         dtype: For the floating-point weights, such as ``"bfloat16"``. An overflow raises.
+        shard_size: The most that one of a folder's files may hold. The default is ``"5GB"``.
+        config: The folder's ``config.json``. The default is the source's, unless plugins edit it.
         dry_run: Give the report, even of a bad fit, and write nothing.
         overwrite: Replace ``output`` if it exists.
         storage_options: For fsspec, where any of the files is a URL.
@@ -79,69 +93,98 @@ def convert(
         Where the output is, what became of each key, and what was left out.
 
     Raises:
-        ConfigError: The output is an input, exists, or cannot hold these weights.
+        ConfigError: The output is an input, exists, or cannot hold these weights; or a plugin
+            loses information, and so cannot be reversed.
         MismatchError: The weights do not fit ``target``, or overflow ``dtype``.
         CorruptCheckpointError: An input is damaged, or is not a checkpoint.
         StorageError: A file is missing, or cannot be read or written.
     """
-    policy = Plugins(plugins)
+    policy = Plugins(reversed_plugins(plugins) if reverse else plugins)
+    if reverse and not policy.by_name:
+        raise ConfigError("There is nothing to reverse. List the plugins that remap the weights.")
     if policy.by_name and not policy.implements("remap_keys"):
         raise ConfigError("None of the listed plugins remaps weights, so they would do nothing.")
     if dtype is not None and dtype not in _DTYPES:
         raise ConfigError(f"Weights cannot be cast to {dtype!r}. {suggestion(dtype, _DTYPES)}")
-    inputs = [source] if target is None else [source, target]
-    out = Output(output, inputs, overwrite=overwrite, options=storage_options)
-    weights_only |= out.is_safetensors
-    wanted = {} if target is None else read_weights(target, storage_options=storage_options)[0]
-    report, cast, left_out = None, 0, dict[str, str]()
+    is_folder = names_a_folder(output, storage_options)
+    if not is_folder and (shard_size is not None or config is not None):
+        if has_checkpoint_name(as_text(output)):
+            raise ConfigError(f"A shard size and a config are for a folder, which {output} is not.")
+        is_folder = True
     with open_weights(source, storage_options) as file:
         warn_if_shard(file.name)
-        data = file.data
-        if policy.by_name or wanted or key or weights_only or dtype:
-            stored, remapped = file.weights(key=key), file.remap(key, policy, wanted)
-            weights = remapped.load(remapped.values, {})
-            fit = Fit(remapped, wanted or weights, "model", file.name)
-            if wanted and not dry_run:
-                fit.judge("init", strict=True)
-            # Without a target there is no model, of which a share could be filled.
-            report = fit.report() if wanted else replace(fit.report(), filled=0, total=0)
-            edited = any(entry.plugin for entry in (*remapped.dropped, *remapped.origins.values()))
-            if policy.by_name and not edited:
-                warn(f"The plugins changed nothing in {file.name}.")
-            cast = _cast(weights, getattr(torch, dtype), file.name) if dtype else 0
-            weights = _torch_private.with_versions(weights, remapped.versions)
-            if weights_only:
-                data = weights
-            elif edited:
-                data = Swap(stored, weights, left_out, same_keys=False).within(data)
-            elif cast:  # An averaged model's count stays with its prefix.
-                weights = {**stored, **{remapped.written[k]: v for k, v in weights.items()}}
-                data = Swap(stored, weights, left_out, same_keys=True).within(data)
-        inert = inert_classes(data)
-        out.write(TensorReader(file.name).load(data), dry_run=dry_run)
+        contents, wanted = file.contents, dict[str, Any]()
+        inputs = contents.files
+        if target is not None:
+            with open_weights(target, storage_options) as theirs:
+                inputs, fitted = inputs + theirs.contents.files, theirs.remap()
+                wanted = fitted.load(fitted.values, {})
+        out: Export | Output
+        if is_folder:
+            out = Export(
+                output,
+                inputs,
+                shard_size=shard_size,
+                config=config,
+                is_adapter=contents.adapter_config is not None,
+                overwrite=overwrite,
+                options=storage_options,
+            )
+        else:
+            out = Output(output, inputs, overwrite=overwrite, options=storage_options)
+        is_safetensors = isinstance(out, Export) or out.is_safetensors
+        weights_only |= is_safetensors
+        with closing(Streamer(file.name, contiguous=is_safetensors)) as streamer:
+            file.reviver.reader = streamer.reader
+            data, report, edited, cast, left_out = file.data, None, False, 0, dict[str, str]()
+            if policy.by_name or wanted or key or weights_only or dtype:
+                remapped = file.remap(key, policy, wanted, spill=streamer.spill)
+                report = _report(remapped, wanted, file.name, enforce=not dry_run)
+                edited = any(e.plugin for e in (*remapped.dropped, *remapped.origins.values()))
+                if policy.by_name and not edited:
+                    warn(f"The plugins changed nothing in {file.name}.")
+                weights, cast = _prepared(remapped, streamer, dtype)
+                stored = file.weights(key=key)
+                if weights_only:
+                    data = weights
+                elif edited:
+                    data = Swap(stored, weights, left_out, same_keys=False).within(data)
+                elif cast:  # An averaged model's count stays with its prefix.
+                    weights = {**stored, **{remapped.written[k]: v for k, v in weights.items()}}
+                    data = Swap(stored, weights, left_out, same_keys=True).within(data)
+            if isinstance(out, Export):
+                own_config = contents.adapter_config or contents.config
+                out.choose_config(None if edited else own_config, dtype)
+            out.write(map_leaves(data, streamer.prepare), dry_run=dry_run)
     if left_out and not dry_run:
         warn(f"{out.path} is for a warm start, not a resume: it lacks {', '.join(left_out)}.")
-    return Conversion(out.path, not dry_run, report, cast, left_out, inert)
+    return Conversion(out.path, not dry_run, report, cast, left_out, inert_classes(data))
 
 
-def _cast(weights: dict[str, Any], dtype: torch.dtype, name: str) -> int:
-    """Replace the floating-point tensors, keeping tied ones tied. Gives their number."""
-    done: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
-    count = 0
-    for key, old in weights.items():
-        if isinstance(old, torch.Tensor) and old.is_floating_point() and old.dtype != dtype:
-            strided = old.layout == torch.strided
-            place = memory_key(old) or key
-            if place not in done:
-                done[place] = old, old.to(dtype)  # The old one keeps its address from reuse.
-            weights[key], count = done[place][1], count + 1
-            if strided and weights[key].isinf().any() and _overflows(old, weights[key]):
-                raise MismatchError(
-                    f"{key!r} in {name} has values that are too large for {dtype}. Nothing was "
-                    "written; bfloat16 has the range of float32."
-                )
-    return count
+def _report(weights: Remapped, target: dict[str, Any], file: str, *, enforce: bool) -> LoadReport:
+    if not target:  # Then there is no model, of which a share could be filled.
+        outline = {key: _without_values(value) for key, value in weights.values.items()}
+        return replace(Fit(weights, outline, "model", file).report(), filled=0, total=0)
+    fit = Fit(weights, target, "model", file)
+    if enforce:
+        fit.judge("init", strict=True)
+    return fit.report()
 
 
-def _overflows(old: torch.Tensor, new: torch.Tensor) -> bool:
-    return bool((new.isinf() & old.double().isfinite()).any())
+def _without_values(value: Any) -> Any:
+    if isinstance(value, StoredTensor) and is_dense(value):
+        return torch.empty(value.shape, dtype=getattr(torch, value.dtype, None), device="meta")
+    return value
+
+
+def _prepared(
+    weights: Remapped, streamer: Streamer, dtype: str | None
+) -> tuple[dict[str, Any], int]:
+    """The state dict to write, with its floating-point tensors in ``dtype``, and their count."""
+    state, count = {}, 0
+    for key, value in weights.values.items():
+        casts = (
+            is_tensor(value) and "float" in dtype_of(value) and dtype not in (None, dtype_of(value))
+        )
+        state[key], count = streamer.prepare(value, dtype if casts else None, key), count + casts
+    return _torch_private.with_versions(state, weights.versions), count

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import mimetypes
 import re
 from collections.abc import Container, Mapping
 from contextlib import closing
-from pathlib import PurePosixPath
 
-from ckptreg._errors import CorruptCheckpointError, StorageError, warn
+from ckptreg._errors import StorageError, warn
 from ckptreg._formats.locate import TORCH_SUFFIXES
+from ckptreg._formats.pretrained import shard_of_each_key
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._storage.store import Item, Store
 
@@ -23,7 +22,6 @@ _KNOWN_NAME = re.compile(
     r"(.*pytorch_model|pytorch_lora_weights|adapter_model|optimizer|scheduler|sampler|training_args"
     r"|dl_state_dict|random_states|custom_checkpoint)([_.-].*)?\.(bin|pkl)"
 )
-_INDEX = re.compile(r".*\.(bin|safetensors|pth?)\.index(\.\w+)?\.json")
 # The first bytes of torch's zip, of its older format, and of safetensors.
 _KNOWN_START = re.compile(
     rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/\d|byteorder|version|\.format_version|code/)"
@@ -50,11 +48,6 @@ def starts_as_checkpoint(store: Store, name: str) -> bool:
     return bool(_KNOWN_START.match(head) or (name.endswith(".bin") and _FAILED_COPY.match(head)))
 
 
-def is_index(name: str) -> bool:
-    """Whether this is the name of an index of shards, such as ``model.safetensors.index.json``."""
-    return bool(_INDEX.fullmatch(name))
-
-
 def shards_in(store: Store, index: str) -> dict[str, set[str]]:
     """The keys that an index promises in each file.
 
@@ -62,16 +55,9 @@ def shards_in(store: Store, index: str) -> dict[str, set[str]]:
         CorruptCheckpointError: It is no such index, or it leads out of its folder.
     """
     shards: dict[str, set[str]] = {}
-    try:
-        for key, file in json.loads(store.read(index))["weight_map"].items():
-            if (path := PurePosixPath(file)).is_absolute() or ".." in path.parts or "\\" in file:
-                raise ValueError(f"{file!r} is outside its folder")
+    with closing(store.open(index)) as blob:
+        for key, file in shard_of_each_key(blob).items():
             shards.setdefault(file, set()).add(key)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise CorruptCheckpointError(
-            f"{store.locate(index)} is not a sound index of shards ({type(error).__name__}: "
-            f"{str(error)[:120]}). Copy or download it again."
-        ) from error
     return shards
 
 
@@ -80,7 +66,7 @@ def warn_if_shard(path: str) -> None:
     if (shard := SHARD.search(path)) and int(shard[2]) > 1:
         warn(
             f"{path} is shard {int(shard[1])} of {int(shard[2])}, so this covers only a part of "
-            "the model. The other shards are not read."
+            "the model. For all of it, name its folder or its index."
         )
 
 

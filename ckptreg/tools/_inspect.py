@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,17 @@ from ckptreg._formats.stored import Inert, StoredTensor, TorchValue, leaves
 from ckptreg._policy.scores import get_entry
 from ckptreg._run.header import Header, header_of
 from ckptreg._run.index import read_index
+from ckptreg._session.selecting import selected
 from ckptreg._session.uniting import per_rank_of, unite
-from ckptreg._storage.sources import Source, StorageOptions, as_text, open_source, split
+from ckptreg._storage.hub import is_on_hub
+from ckptreg._storage.sources import (
+    Source,
+    StorageOptions,
+    as_text,
+    is_download,
+    open_source,
+    split,
+)
 from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._origins import MM_BESTS, origin_of
 
@@ -49,8 +58,8 @@ class Inspection:
     """What ``inspect`` found.
 
     Attributes:
-        format: ``zip``, ``legacy``, ``tar``, ``pickle``, ``torchscript``, ``safetensors`` or
-            ``sharded``.
+        format: ``zip``, ``legacy``, ``tar``, ``pickle``, ``torchscript``, ``safetensors``,
+            ``sharded`` or ``index``.
         checksummed: Whether ``verify`` has checksums to go by.
         origin: What probably wrote the file.
         time: When ckptreg saved it, in seconds since the epoch.
@@ -93,6 +102,7 @@ def inspect(
         StorageError: The file is missing, or cannot be read.
         ConfigError: The file has no entry ``key``.
     """
+    source = selected(source, storage_options)
     with open_source(source, storage_options) as contents:
         header = header_of(contents)
         if not per_rank_of(header, contents.name).problem:
@@ -110,7 +120,7 @@ def inspect(
     return Inspection(
         path=contents.name,
         format=contents.format,
-        size=contents.blob.size + sum(part.size for part in _shards(data)),
+        size=_size(contents),
         checksummed=contents.checksummed,
         origin=origin,
         step=header.step if header else _step(data, contents.name),
@@ -174,10 +184,12 @@ def _summary(value: Any) -> str:
     return text if len(text) <= 40 else text[:37] + "..."
 
 
-def _shards(data: Any) -> Iterator[Any]:
-    for leaf in leaves(data):
-        if isinstance(leaf, StoredTensor) and leaf.kind == "sharded":
-            yield from leaf.parts
+def _size(contents: Contents) -> int:
+    if contents.format == "index":
+        return contents.blob.size + sum(shard.size for shard in contents.others.values())
+    tensors = (leaf for leaf in leaves(contents.data) if isinstance(leaf, StoredTensor))
+    shards = (shard for tensor in tensors if tensor.kind == "sharded" for shard in tensor.parts)
+    return contents.blob.size + sum(shard.size for shard in shards)
 
 
 def _step(data: Any, path: str) -> int | None:
@@ -203,7 +215,7 @@ def _scores(data: Any) -> dict[str, float]:
 
 def _recorded_scores(header: Header, source: Source, options: StorageOptions) -> dict[str, float]:
     """A file's own scores, and any that came after it and are in the index beside it."""
-    if as_text(source).startswith(("http://", "https://")):
+    if is_download(as_text(source)) or is_on_hub(as_text(source)):
         return header.metrics
     try:
         index = read_index(split(source, options)[0])

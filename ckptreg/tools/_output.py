@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ckptreg._errors import ConfigError, listing
+from ckptreg._errors import ConfigError
 from ckptreg._formats import safetensors
-from ckptreg._formats.blob import Blob
 from ckptreg._formats.encoding import Encoded
-from ckptreg._formats.limits import MalformedError
 from ckptreg._state.plain import Flattener
 from ckptreg._storage.sources import Source, StorageOptions, as_text, split
+from ckptreg.tools._streaming import Streamer
 
 
 class Output:
@@ -24,32 +22,57 @@ class Output:
     def __init__(
         self, path: Source, inputs: Iterable[Source], *, overwrite: bool, options: StorageOptions
     ) -> None:
-        if as_text(path).endswith(("/", os.sep)):
-            raise ConfigError(
-                f"{as_text(path)} names a folder. Name the file to write, such as "
-                f"{as_text(path)}model.safetensors."
-            )
         self._store, self._name = split(path, options)
         self.path = str(self._store.locate(self._name))
         self.is_safetensors = self._name.lower().endswith(".safetensors")
-        for source in inputs:
-            if place_of(path).is_relative_to(place_of(source)) or _same_file(path, source):
-                raise ConfigError(f"{self.path} would overwrite an input. Choose another name.")
-        existing = self._store.list().get(self._name)
-        if self._name in ("", ".", "..") or (existing and existing.folder):
-            raise ConfigError(f"{self.path} is a directory. Name the file to write.")
-        if existing and not overwrite:
+        self.refuse_inputs(inputs)
+        if names_a_folder(path, options):
+            raise ConfigError(
+                f"{self.path} names a folder. Name the file to write, such as "
+                f"{self.path}/model.safetensors."
+            )
+        if self._name in self._store.list() and not overwrite:
             raise ConfigError(f"{self.path} exists. To replace it, pass overwrite=True.")
 
+    def refuse_inputs(self, inputs: Iterable[Source]) -> None:
+        refuse_inputs([self.path], inputs)
+
     def write(self, data: Any, *, dry_run: bool = False) -> None:
+        """Write plain data, in which tensors are real ones or what ``Streamer.prepare`` gave."""
+        pieces: Iterable[Any]
         if self.is_safetensors:
-            pieces: Iterable[Any] = [content := _safetensors(data)]
-            size = len(content)
+            prepare = Streamer(self.path, contiguous=True).prepare
+            weights = {key: prepare(value) for key, value in data.items()}
+            safetensors.check(weights)
+            pieces, size = safetensors.encode(weights)
         else:
             pieces = encoded = Encoded(Flattener().plain(data, ("the checkpoint",)))
             size = encoded.size_hint
-        if not dry_run:
+        if dry_run:
+            drain(pieces)
+        else:
             self._store.write(self._name, pieces, size)
+
+
+def names_a_folder(path: Source, options: StorageOptions) -> bool:
+    if as_text(path).endswith(("/", os.sep)):
+        return True
+    store, name = split(path, options)
+    existing = store.list().get(name)
+    return name in ("", ".", "..") or bool(existing and existing.folder)
+
+
+def drain(pieces: Iterable[Any]) -> None:
+    """Make a file's bytes and keep none, so that a dry run meets damage and overflows too."""
+    deque(pieces, maxlen=0)
+
+
+def refuse_inputs(outputs: Iterable[Source], inputs: Iterable[Source]) -> None:
+    places = [place_of(source) for source in inputs]
+    for output in outputs:
+        ours = place_of(output)
+        if any(ours.is_relative_to(place) or _same_file(ours, place) for place in places):
+            raise ConfigError(f"{output} would overwrite an input. Choose another name.")
 
 
 def place_of(source: Source) -> Path:
@@ -57,40 +80,6 @@ def place_of(source: Source) -> Path:
     return Path(os.path.realpath(os.path.expanduser(as_text(source).rpartition("://")[2])))
 
 
-def _same_file(first: Source, second: Source) -> bool:
-    """For what no spelling shows: a second mount, or a disk that ignores case."""
-    one, other = place_of(first), place_of(second)
+def _same_file(one: Path, other: Path) -> bool:
+    """This finds what no spelling shows: a second mount, or a disk that ignores case."""
     return one.exists() and other.exists() and one.samefile(other)
-
-
-def _safetensors(weights: Mapping[str, Any]) -> bytes:
-    try:
-        from safetensors import SafetensorError
-        from safetensors.torch import save
-    except ImportError as error:
-        raise ConfigError(
-            f"Writing safetensors needs a package that is missing: {error}. Install ckptreg's "
-            "safetensors extra."
-        ) from error
-    if "__metadata__" in weights:
-        raise ConfigError("safetensors keeps the key '__metadata__' for itself. Write a .pth.")
-    if unfit := [key for key, value in weights.items() if not _is_dense(value)]:
-        raise ConfigError(
-            f"safetensors holds only dense tensors, which {listing(unfit)} are not. Write a .pth, "
-            "or leave them out with the drop plugin."
-        )
-    # Copies, since the format has no ties, views or strides.
-    copies = {k: v.clone(memory_format=torch.contiguous_format) for k, v in weights.items()}
-    try:
-        content: bytes = save(copies, metadata={"format": "pt"})
-        safetensors.parse(Blob.of(content))
-    except (KeyError, SafetensorError, MalformedError) as error:  # A KeyError names a dtype.
-        raise ConfigError(
-            f"These weights cannot be stored as safetensors ({error}). Write a .pth."
-        ) from error
-    return content
-
-
-def _is_dense(value: Any) -> bool:
-    strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return strided and not (value.is_quantized or value.is_meta)

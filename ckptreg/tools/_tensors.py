@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -15,19 +15,22 @@ from ckptreg._run.header import KEY
 _CHUNK = 2**22
 
 
-class Stream:
+class Stream(TensorReader):
     """Reads what it is given, and holds on to nothing but the last tensor's storage."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._reader = name, TensorReader(name)
-        self._record: object = None
-
-    def load(self, value: Any) -> Any:
-        storage = value.storage if isinstance(value, StoredTensor) else None
+    def build(self, data: Any) -> Any:
+        storage = data.storage if isinstance(data, StoredTensor) else None
         # Views of one flat buffer come in a row, and must not each read all of it.
-        if storage is None or storage.record is not self._record:
-            self._reader, self._record = TensorReader(self._name), storage and storage.record
-        return self._reader.load(value)
+        if storage is None or storage.record not in self._buffers:
+            self._buffers.clear()
+            self._typed.clear()
+        return super().build(data)
+
+
+def place_in_file(tensor: StoredTensor) -> Hashable:
+    """A key that two stored tensors share only if they are tied."""
+    where = tensor.storage.record if tensor.storage else tensor
+    return (where, tensor.dtype, tensor.offset, tensor.shape, tensor.stride, tensor.flags)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,15 +9,19 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
-from ckptreg._formats.sharded import MANIFEST, has_parts
+from ckptreg._formats.pretrained import is_index
+from ckptreg._formats.sharded import has_parts
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.header import header_of
 from ckptreg._run.index import INDEX
 from ckptreg._secrets import scrub
+from ckptreg._session.selecting import selected
+from ckptreg._storage.hub import is_on_hub
 from ckptreg._storage.sources import (
     Source,
     StorageOptions,
     as_text,
+    is_download,
     open_in,
     open_source,
     split,
@@ -28,7 +32,6 @@ from ckptreg.tools._folders import (
     SHARD,
     has_checkpoint_name,
     in_natural_order,
-    is_index,
     shards_in,
     starts_as_checkpoint,
 )
@@ -100,7 +103,7 @@ def verify_with_progress(
     results, jobs = [], list[_Job]()
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         try:
-            jobs += _jobs(as_text(source), storage_options)
+            jobs += _jobs(as_text(selected(source, storage_options)), storage_options)
         except CheckpointError as error:
             jobs.append(_settled(str(source), "unreadable", str(error)))
     done, total = 0, sum(job.size for job in jobs)
@@ -121,7 +124,7 @@ def verify_with_progress(
 
 
 def _jobs(source: str, options: StorageOptions) -> list[_Job]:
-    if is_folder(source, options):
+    if not is_on_hub(source) and is_folder(source, options):
         jobs = list(_in_folder(source, options))
         if not _checks_any(jobs):
             raise NotFoundError(f"{source} has no checkpoints in it that ckptreg can check.")
@@ -135,7 +138,7 @@ def _jobs(source: str, options: StorageOptions) -> list[_Job]:
 
 
 def _is_index(source: str) -> bool:
-    return is_index(source) and not source.startswith(("http://", "https://"))
+    return is_index(source) and not (is_download(source) or is_on_hub(source))
 
 
 def _checks_any(jobs: list[_Job]) -> bool:
@@ -145,8 +148,7 @@ def _checks_any(jobs: list[_Job]) -> bool:
 def _in_folder(folder: str, options: StorageOptions) -> Iterator[_Job]:
     store = store_at(folder, options)
     items = store.list()
-    # torch names its parts `__0_0.distcp`. Any others are ours, and need their manifest.
-    if has_parts(name for name in items if MANIFEST in items or not name.startswith("__")):
+    if has_parts(items):
         yield _Job(folder, sum(item.size for item in items.values()))
         return
     ours = INDEX in items or any(i.folder and has_checkpoint_name(n) for n, i in items.items())
@@ -190,8 +192,7 @@ def _in_subfolder(
         # A live writer may replace a sharded checkpoint, which is then looked for in its run again.
         run = None if item.target else path.rpartition("/")[0]
         return [job._replace(run=run) if job.source == path else job for job in jobs]
-    why = "torch.distributed.checkpoint wrote it, and ckptreg reads only its own such folders."
-    return [_settled(path, "skipped", why if sharded else "No checkpoint was found in it.")]
+    return [_settled(path, "skipped", "No checkpoint was found in it.")]
 
 
 def _shards_without_index(folder: str, items: Mapping[str, Item]) -> Iterator[_Job]:

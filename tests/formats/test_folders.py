@@ -28,15 +28,3 @@ def test_a_checkpoint_that_was_unzipped(source, tmp_path, monkeypatch):
         ckptreg.read(source)
     follow(caught.value, monkeypatch)
     assert ckptreg.read("weights.pth")["w"].tolist() == [0, 1, 2]
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.*found in sys.modules")
-def test_a_folder_from_torch_distributed_checkpoint(tmp_path, monkeypatch):
-    pytest.importorskip("torch.distributed.checkpoint.format_utils")
-    monkeypatch.chdir(tmp_path)
-    torch.distributed.checkpoint.save({"w": torch.arange(3)}, checkpoint_id="my run")
-    with pytest.raises(ckptreg.ConfigError, match="written by torch.distributed") as caught:
-        ckptreg.read("my run")
-    follow(caught.value, monkeypatch)
-    assert ckptreg.read("weights.pth")["w"].tolist() == [0, 1, 2]

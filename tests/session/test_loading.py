@@ -164,22 +164,6 @@ def test_a_value_that_copying_would_mangle_or_choke_on_is_refused_beforehand(bad
     assert ckptreg.load_weights(network(), source, plugins=plugins)["2.bias"].action == "kept"
 
 
-def test_a_model_on_the_meta_device_is_refused():
-    with pytest.raises(ckptreg.MismatchError, match="to_empty"):
-        ckptreg.load_weights(network().to("meta"), network().state_dict())
-    unsaved, shared = network().to("meta"), tied().to("meta")
-    unsaved.register_buffer("table", torch.ones(2), persistent=False)
-    shared.b.weight = shared.a.weight
-    for model, source in [
-        (unsaved, network().state_dict()),
-        (shared, tied().state_dict()),
-        (network().to("meta"), {"0.bias": torch.ones(4)}),
-    ]:
-        with pytest.raises(ckptreg.MismatchError, match="on a real device") as caught:
-            ckptreg.load_weights(model, source)
-        assert "to_empty" not in str(caught.value)
-
-
 @pytest.mark.filterwarnings("ignore:Lazy")
 def test_a_lazy_module_takes_its_shape_from_the_file():
     model, source = nn.LazyLinear(2), nn.Linear(5, 2)

@@ -41,7 +41,6 @@ def test_verify_accounts_for_every_name_under_a_folder(cli):
     put("out/checkpoint-500/optimizer.bin")
     put("out/checkpoint-500/config.json", b"{}")
     put("out/checkpoint-1000/random_states_0.pkl")
-    put("out/checkpoint-1000/pytorch_model_fsdp_0/__0_0.distcp")
     put("out/old.weights", _use_new_zipfile_serialization=False)
     put("out/tokens.bin", bytes(range(256)))
     put("out/runs/today/events.out.tfevents.1", b"\x18")
@@ -51,7 +50,6 @@ def test_verify_accounts_for_every_name_under_a_folder(cli):
         ("checkpoint-500/config.json", "skipped"),
         ("checkpoint-500/optimizer.bin", "ok"),
         ("checkpoint-500/up", "skipped"),
-        ("checkpoint-1000/pytorch_model_fsdp_0", "skipped"),
         ("checkpoint-1000/random_states_0.pkl", "ok"),
         ("old.weights", "unverified"),
         ("runs", "skipped"),
@@ -59,7 +57,7 @@ def test_verify_accounts_for_every_name_under_a_folder(cli):
     ]
     out = cli("verify", "out").out
     assert "Not checked, being no checkpoints: config.json, tokens.bin." in out
-    assert "3 files: 2 ok, 1 unverified. 5 more skipped." in out
+    assert "3 files: 2 ok, 1 unverified. 4 more skipped." in out
     assert "no checkpoints" in cli("verify", "out/runs", code=1).out
 
 
@@ -81,7 +79,7 @@ FAULTS = {
     "is missing": lambda: os.remove(f"out/{TWO}"),
     "is damaged": lambda: os.truncate(f"out/{TWO}", 20),
     "lacks 'b'": lambda: save_file({"c": torch.ones(1)}, f"out/{TWO}"),
-    "not a sound index": lambda: os.truncate(f"out/{INDEX}", 20),
+    "does not hold a JSON object": lambda: os.truncate(f"out/{INDEX}", 20),
     "outside its folder": lambda: put(f"out/{INDEX}", b'{"weight_map": {"a": "../a.bin"}}'),
     "absent|No such file": lambda: os.remove(f"out/{INDEX}"),
 }
@@ -173,11 +171,10 @@ def test_lightnings_step_is_its_global_step_and_its_sentinels_are_no_divergence(
 
 
 @pytest.mark.parametrize("output", ["export/", "export.safetensors/", "memory://bucket/export/"])
-def test_an_output_that_ends_in_a_slash_is_refused(cli, disk, output):
+def test_an_average_is_not_written_to_a_folders_name(cli, disk, output):
     put("a.pth")
     put("b.pth")
     before = disk()
-    assert "names a folder" in cli("convert", "a.pth", output, code=2).err
     assert "names a folder" in cli("average", "a.pth", "b.pth", "-o", output, code=2).err
     assert disk() == before
 
