@@ -57,7 +57,7 @@ def prune(
     Args:
         directory: A run's, whoever wrote it. Names outside its layout are never touched.
         plugins: The policy. It does not replace the run's own.
-        set_aside: Also clear what was set aside when the run went back.
+        set_aside: Also clear what was set aside by a rollback.
         delete: Do it, once the newest and the best have been verified. A live run refuses.
         adopt: Include the files that this run did not write, and those that ckptreg holds.
         take_over: Needed to change a directory at a URL, where that would stop a live run.
