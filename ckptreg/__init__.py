@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from ckptreg._state.rng import GlobalRNG
     from ckptreg.integrations.mmcv import MMCVHook as MMCVHook
     from ckptreg.integrations.mmengine import MMEngineHook as MMEngineHook
+    from ckptreg.tools._evaluating import record_metrics, watch
 
 __version__ = "0.1.0"
 
@@ -72,12 +73,16 @@ __all__ = [
     "read",
     "read_policy",
     "read_weights",
+    "record_metrics",
+    "watch",
     "write",
 ]
 
 # Imported on first use, since most need torch or a trainer. The Hooks are not in `__all__`, so
 # that `import *` works without either trainer.
 _LAZY = {
+    "record_metrics": "ckptreg.tools._evaluating",
+    "watch": "ckptreg.tools._evaluating",
     "GlobalRNG": "ckptreg._state.rng",
     "MMCVHook": "ckptreg.integrations.mmcv",
     "MMEngineHook": "ckptreg.integrations.mmengine",

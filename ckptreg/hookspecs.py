@@ -55,3 +55,13 @@ def on_resume(payload: Mapping[str, Any], plan: ResumePlan) -> None:
 @_hookspec
 def after_save(checkpoint: Checkpoint, history: History) -> None:
     """Learn that a checkpoint is durable, and again if a late score makes it the best."""
+
+
+@_hookspec
+def after_score(checkpoint: Checkpoint, metrics: Mapping[str, float], history: History) -> None:
+    """Learn that a checkpoint has been given these scores since its save."""
+
+
+@_hookspec
+def after_delete(checkpoint: Checkpoint, history: History) -> None:
+    """Learn that a checkpoint has left the run: it was deleted, or set aside in a rollback."""

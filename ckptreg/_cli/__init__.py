@@ -28,7 +28,7 @@ _IN_SHELL_TERMS = {
     commands=[
         *(files.inspect, files.verify, files.diff),
         *(matching.match, writing.convert, writing.average),
-        *(runs.ls, runs.prune, runs.pin, runs.unpin),
+        *(runs.ls, runs.prune, runs.score, runs.pin, runs.unpin),
         *(policies.simulate, policies.plugins),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

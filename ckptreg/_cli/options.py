@@ -47,7 +47,9 @@ key = click.option("--key", metavar="ENTRY", help="Where the weights are, such a
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 take_over = click.option(
-    "--take-over", is_flag=True, help="Change a run at a URL, stopping it if it is live."
+    "--take-over",
+    is_flag=True,
+    help="Change a run at a URL that has no lease, stopping it if live.",
 )
 
 

@@ -1,19 +1,22 @@
-"""The commands for run directories: ls, prune, pin and unpin."""
+"""The commands for run directories: ls, prune, score, pin and unpin."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 from rich.text import Text
 
-from ckptreg import ConfigError, tools
+from ckptreg import ConfigError, NotFoundError, record_metrics, tools
 from ckptreg._cli import options
 from ckptreg._cli.terminal import (
     View,
+    complain,
+    console,
     counted,
     draw,
     joined,
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from ckptreg.tools._prune import Pruning
 
 _COLUMNS_OF_SCORES = 2
+_SECONDS_BETWEEN_LOOKS = 1.0
 _CORE_REASONS = {
     "newest": "blue",
     "best": "green",
@@ -44,21 +48,48 @@ _CORE_REASONS = {
 @click.argument("directory")
 @options.plugins
 @click.option("--metric", metavar="NAME", multiple=True, help="A score to show. May repeat.")
+@click.option("--follow", is_flag=True, help="List it again whenever it changes, until Ctrl-C.")
 @options.as_json
 @options.storage
-def ls(metric: tuple[str, ...], as_json: bool, **arguments: Any) -> int:
+def ls(metric: tuple[str, ...], follow: bool, as_json: bool, **arguments: Any) -> int:
     """List a run's checkpoints, and why each is kept.
 
     It changes nothing, and is safe beside a live run.
     """
+    if follow:
+        _follow(metric, arguments, as_json=as_json)
     found = tools.ls(**arguments)
-    held = dict.fromkeys(name for scores in found.scores.values() for name in scores)
+    held = _metrics_of(found)
     if unknown := [name for name in metric if name not in held]:
-        known = some(list(held), 12) or "none"
-        raise ConfigError(f"The run has no score {unknown[0]!r}. It has: {known}.")
-    usual = sorted(held, key=lambda name: name not in found.tracked)[:_COLUMNS_OF_SCORES]
-    show(found, partial(_listing, metrics=list(metric) or usual), as_json=as_json)
+        raise ConfigError(
+            f"The run has no score {unknown[0]!r}. It has: {some(held, 12) or 'none'}."
+        )
+    show(found, partial(_listing, metrics=list(metric)), as_json=as_json)
     return 1 if found.damaged else 0
+
+
+def _follow(metrics: tuple[str, ...], arguments: dict[str, Any], *, as_json: bool) -> NoReturn:
+    shown = None
+    while True:
+        try:
+            found = tools.ls(**arguments)
+        except NotFoundError as error:
+            if shown != str(error):
+                complain("warning", f"{error} Waiting for it to appear.")
+            shown = str(error)
+        else:
+            if shown != repr(found):  # By its text, since a NaN score is not equal to itself.
+                if not as_json:
+                    console().clear()  # Only on a terminal.
+                show(found, partial(_listing, metrics=list(metrics)), as_json=as_json)
+            shown = repr(found)
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _metrics_of(found: Listing) -> list[str]:
+    """The metrics that the run has scores for, the tracked ones first."""
+    held = dict.fromkeys(name for scores in found.scores.values() for name in scores)
+    return sorted(held, key=lambda name: name not in found.tracked)
 
 
 def _listing(found: Listing, metrics: list[str]) -> View:
@@ -68,7 +99,7 @@ def _listing(found: Listing, metrics: list[str]) -> View:
     yield joined(text(path(found.directory), "bold"), facts, separator=": ")
     if found.checkpoints:
         yield ""
-        yield from _checkpoints(found, metrics)
+        yield from _checkpoints(found, metrics or _metrics_of(found)[:_COLUMNS_OF_SCORES])
     notes = [text(f"damaged: {problem}", "red") for problem in found.damaged.values()]
     if found.others:
         notes.append(text(f"Outside the layout: {some(found.others)}.", "dim"))
@@ -165,6 +196,24 @@ def _pruning(result: Pruning) -> View:
     if result.adoptable:
         more = counted(len(result.adoptable), "file")
         yield text(f"With --adopt, {more} would go too: held, or not written by this run.")
+
+
+@click.command()
+@click.argument("directory")
+@click.argument("step", type=int)
+@click.argument("scores", metavar="NAME=SCORE...", nargs=-1, required=True)
+@options.plugins
+@options.storage
+def score(step: int, scores: tuple[str, ...], **arguments: Any) -> None:
+    """Give a checkpoint its scores, even while the run trains."""
+    metrics = {}
+    for given in scores:
+        name, _, number = given.rpartition("=")
+        if not name or name in metrics:
+            raise ConfigError(f"Give each metric once, as in accuracy=0.81, not as {given!r}.")
+        metrics[name] = click.FLOAT(number)
+    record_metrics(step=step, metrics=metrics, **arguments)
+    draw([text(f"Step {step} is scored.")])
 
 
 @click.command()

@@ -18,7 +18,15 @@ from ckptreg._policy.layout import Layout
 from ckptreg._policy.specs import PluginSpec, build
 from ckptreg._policy.weights import Purpose, Weights
 
-HOOKS = ("remap_keys", "should_keep", "on_save", "on_resume", "after_save")
+HOOKS = (
+    "remap_keys",
+    "should_keep",
+    "on_save",
+    "on_resume",
+    "after_save",
+    "after_score",
+    "after_delete",
+)
 
 
 class _Method(NamedTuple):

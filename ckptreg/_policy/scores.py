@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import operator
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -14,6 +15,16 @@ Entry = str | tuple[str, ...]
 # A score is overdue after this many saves without it, or the second number if a like name has come
 # in its place, and after three times the number of steps that it took last time.
 _PATIENCE, _PATIENCE_IF_RENAMED = 10, 3
+
+
+def as_step(step: Any) -> int:
+    try:
+        number = -1 if isinstance(step, bool) else operator.index(step)
+    except TypeError:
+        number = -1
+    if number < 0:
+        raise ConfigError(f"A step is a whole number of 0 or more, not {step!r}.")
+    return number
 
 
 def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
@@ -36,15 +47,23 @@ def _score(name: object, value: Any) -> float:
 
 
 def mistyped_metric(
-    tracks: Sequence[Track], metrics: Mapping[str, float], history: History, step: int
+    tracks: Sequence[Track],
+    metrics: Mapping[str, float],
+    history: History,
+    step: int,
+    *,
+    complete: bool = True,
 ) -> str | None:
-    """What to tell the caller, if these scores suggest that a plugin's metric is mistyped."""
+    """What to tell the caller, if these scores suggest that a plugin's metric is mistyped.
+
+    Unless they are ``complete``, an evaluator may yet give the metric, so only a like name counts.
+    """
     # A policy that follows two scores may be given them one at a time.
     arrived = any(track.metric in metrics for track in tracks if not track.keep)
     for track in tracks:
         if metrics and track.metric not in metrics and not history.has_held(track.metric):
             slip = near(track.metric, set(metrics) - {other.metric for other in tracks})
-            if slip or (track.keep and not arrived):
+            if slip or (complete and track.keep and not arrived):
                 return (
                     f"No scores have held the metric {track.metric!r}; those of step {step} hold "
                     f"{listing(metrics)}. {suggestion(track.metric, metrics)}"
@@ -61,6 +80,13 @@ def warn_if_score_stopped(tracks: Sequence[Track], scores: Scores, history: Hist
     """Warn at the one save at which a metric that used to arrive becomes overdue."""
     for metric in dict.fromkeys(track.metric for track in tracks if track.keep):
         scored = heapq.nlargest(2, (step for step, held in scores.items() if metric in held))
+        others = {name for held in scores.values() for name in held} if not scored else ()
+        if others and len(history) == _PATIENCE:
+            warn(
+                f"None of the {len(history)} checkpoints has a score for {metric!r}, so there is "
+                "no best. If no evaluator is to give that, the name is wrong. "
+                f"{suggestion(metric, others)}"
+            )
         if not scored or scored[0] >= history[-1].step:
             continue
         last, previous = [*scored, 0][:2]

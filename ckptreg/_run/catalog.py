@@ -67,6 +67,7 @@ class Catalog:
     pins: set[int] = field(default_factory=set)
     held: dict[int, str] = field(default_factory=dict)
     followed: tuple[Track, ...] = ()
+    awaited: frozenset[str] = frozenset()
     policy: dict[str, Any] = field(default_factory=dict)
     reasons: Mapping[int, Sequence[str]] = field(default_factory=dict)
     replacing: frozenset[str] = frozenset()
@@ -175,6 +176,10 @@ class Catalog:
 
     def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
         self.scores[step], self._history = {**self.scores.get(step, {}), **scores}, None
+
+    def await_scores(self, metrics: Iterable[str]) -> None:
+        """Take note that another process gives these metrics, in whatever order it likes."""
+        self.awaited = self.awaited.union(metrics)
 
     def forget_scores(self, step: int) -> None:
         self.scores.pop(step, None)

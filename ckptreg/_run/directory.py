@@ -11,14 +11,17 @@ from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import warn_if_score_stopped
-from ckptreg._run import aliases, pruning
+from ckptreg._run import aliases, inbox, pruning
 from ckptreg._run.catalog import Catalog
 from ckptreg._run.draft import Draft
 from ckptreg._run.files import Files
+from ckptreg._run.inbox import Message
 from ckptreg._run.index import INDEX, read_index, write_index
 from ckptreg._run.position import Lineage, Position
 from ckptreg._run.scan import Scan
 from ckptreg._storage.store import Ready, Store
+
+Scored = tuple[int, Mapping[str, float]]  # A step, and scores that have come for it.
 
 
 class Directory:
@@ -81,6 +84,7 @@ class Directory:
         self.position.apply_to(scan.catalog)
         self._scan = scan
         self.use(scan.catalog)
+        self._apply(scan.messages.values())
         return scan
 
     def use(self, catalog: Catalog) -> None:
@@ -124,6 +128,26 @@ class Directory:
             "moved, the run goes on in a new one of the old name.",
         )
 
+    def finish(self) -> None:
+        """As the run's writer, release the directory, and leave no message waiting."""
+        if self._claimed:
+            self.release()
+            self.empty_inbox()
+
+    def empty_inbox(self) -> None:
+        """Take in the waiting messages, unless the directory has another writer, which will.
+
+        The inbox is read again after each release, since a message's sender may have found the
+        directory busy, and left it to this writer.
+        """
+        while inbox.read(self.store):
+            try:
+                self._claim_and_take_in()
+            except DirectoryBusyError:
+                return
+            finally:
+                self.release()
+
     def release(self) -> None:
         self._claimed = self._catalog_is_current = False
         self.store.release()
@@ -146,12 +170,10 @@ class Directory:
             if file.mark:
                 pruning.prune_marked(self.files, file.name)
             else:
-                self._update_names()
-                checkpoint = self._notify(draft.header.step)
-                self._prune()
+                self._follow_up(saved=draft.header.step)
         if not file.mark:
             warn_if_score_stopped(self.policy.tracks, self.catalog.scores, self.history)
-            return checkpoint
+            return self.history.at(draft.header.step) or draft.checkpoint
         (logger.warning if was_diverged else warn)(
             f"{draft.checkpoint.path} is marked: {file.mark}. It replaces no sound checkpoint, and "
             "a resume passes over it."
@@ -173,33 +195,27 @@ class Directory:
 
     def record_metrics(self, step: int, scores: Mapping[str, float]) -> None:
         """Add late scores to a checkpoint, and then name, notify and prune as after a save."""
-        self.claim()
+        self._claim_and_take_in()
         if step in self.position.marked or any(f.step == step for f in self.catalog.marked()):
             logger.info("Step %d is marked, so its scores do not count", step)
             return
         self._require(step)
-        before = self.catalog.winners(self.policy.tracks).items()
         with self._changing():
             self.catalog.add_scores(step, scores)
-            self._write_index()  # Before any file is replaced or deleted on the strength of it.
-            self._update_names()
-            if step in dict(self.catalog.winners(self.policy.tracks).items() - before).values():
-                self._notify(step)
-            self._prune()
+            self._follow_up(scored=[(step, scores)])
 
     def pin(self, step: int) -> None:
-        self.claim()
+        self._claim_and_take_in()
         self._require(step)
         with self._changing():
             self.catalog.pin(step)
 
     def unpin(self, step: int) -> None:
-        self.claim()
+        self._claim_and_take_in()
         if not self.catalog.is_protected(step):
             self._require(step)
         with self._changing():
-            self.catalog.unpin(step, self.policy.tracks)
-            self.position.release(step)
+            self._unpin(step)
 
     def adopt(self, steps: set[int]) -> None:
         self.claim()
@@ -213,7 +229,7 @@ class Directory:
 
     def prune(self) -> None:
         """Apply the policy now, with no save."""
-        self.claim()
+        self._claim_and_take_in()
         with self._changing():
             self._prune()
 
@@ -248,15 +264,70 @@ class Directory:
             where = self.store.locate()
             warn(f"Checkpoints that {where} had are gone: {listing(names)}. {consequence}")
 
+    def _claim_and_take_in(self) -> None:
+        """Claim the directory for a change that must come after the messages that are waiting."""
+        self.claim()
+        if self.scan.messages:
+            with self._changing():
+                self._follow_up()
+
+    def _follow_up(self, saved: int | None = None, scored: Iterable[Scored] = ()) -> None:
+        """Do all that follows from a new file, from late scores, and from waiting messages."""
+        messages, hook = inbox.read(self.store), self.policy.plugins.hook
+        scored = [*scored, *self._apply(messages.values())]
+        if scored or messages:
+            self._write_index()  # Before a message goes, or any file on the strength of it.
+        for name in messages:
+            self.store.delete(name)
+        self._update_names()
+        history, winners = self.history, self.catalog.winners(self.policy.tracks).items()
+        new_bests = {
+            step
+            for step, scores in scored
+            for t, best in winners
+            if t.metric in scores and best == step
+        }
+        for step, scores in scored:
+            if checkpoint := history.at(step):
+                hook.after_score(checkpoint=checkpoint, metrics=dict(scores), history=history)
+        for step in sorted(new_bests if saved is None else {*new_bests, saved}):
+            hook.after_save(checkpoint=history.at(step), history=history)
+        self._prune()
+
+    def _apply(self, messages: Iterable[Message]) -> list[Scored]:
+        """Put what messages say in the catalog. Gives the steps that they score, and how."""
+        catalog, scored = self.catalog, list[Scored]()
+        for message in messages:
+            step, files = message.step, message.files_in(catalog)
+            if message.save and not files:
+                logger.info("A score or pin came for a save of step %d that has gone", step)
+            elif message.pinned:
+                catalog.pin(step)
+            elif message.pinned is False:
+                self._unpin(step)
+            elif not any(file.mark for file in files):
+                catalog.add_scores(step, message.scores)
+                catalog.await_scores(message.scores)
+                scored.append((step, message.scores))
+        return scored
+
+    def _unpin(self, step: int) -> None:
+        self.catalog.unpin(step, self.policy.tracks)
+        self.position.release(step)
+
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Store the index once the change is done."""
+        """Store the index once the change is done, and tell the plugins what it has deleted."""
+        before = self.history if self.policy.plugins.implements("after_delete") else History()
         try:
             yield
             self._write_index()
         except BaseException:
             self._catalog_is_current = False  # Only the disk can now say how far the change got.
             raise
+        for checkpoint in before:
+            if self.history.at(checkpoint.step) is None:
+                self.policy.plugins.hook.after_delete(checkpoint=checkpoint, history=self.history)
 
     def _prepare_index_for(self, name: str) -> None:
         """Make the stored index safe against a kill between a new file and its next update."""
@@ -274,13 +345,10 @@ class Directory:
         aliases.update(self.files)
         self.files.end_change()
 
-    def _notify(self, step: int) -> Checkpoint:
-        checkpoint = self.history.at(step)
-        assert checkpoint is not None
-        self.policy.plugins.hook.after_save(checkpoint=checkpoint, history=self.history)
-        return checkpoint
-
     def _prune(self) -> None:
+        if self.policy.plugins.implements("should_keep"):
+            # A pin that came while the plugins were at work must count now. It is taken in later.
+            self._apply(message for message in inbox.read(self.store).values() if message.pinned)
         judged = pruning.prune(self.files, now=self._take_over is None)
         policy = self.policy.describe()
         if self._take_over and (self._has_saved or self.catalog.policy == policy):
@@ -306,7 +374,7 @@ class Directory:
             # A visitor has only guessed the layout, so the run's first writer has to read other
             # programs' files for itself.
             ours = {name: file for name, file in catalog.files.items() if file.id}
-            if not (ours or catalog.pins or INDEX in self.scan.items):
+            if not (ours or catalog.pins or catalog.awaited or INDEX in self.scan.items):
                 return
             catalog = catalog.copy(files=ours, inherited={})
         write_index(self.store, catalog)

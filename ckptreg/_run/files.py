@@ -24,6 +24,7 @@ class Files:
         adopt: Whether retention may delete files that the run did not write.
         release_held: Whether it may delete held ones, as ``ckptreg prune --adopt`` does.
         linked: The names that some link or pointer outside the layout leads to.
+        cautious: Whether the run's plugins are unknown, so that they may want any checkpoint.
     """
 
     store: Store
@@ -32,6 +33,7 @@ class Files:
     adopt: bool = False
     release_held: bool = False
     linked: Collection[str] = ()
+    cautious: bool = False
     _aside: str | None = field(default=None, init=False)
 
     def owns(self, file: File) -> bool:
@@ -130,6 +132,7 @@ class Files:
         return (
             step in catalog.winners([*self.policy.tracks, *catalog.followed]).values()
             or catalog.is_protected(step)
+            or (self.cautious and step in catalog.primary_files())
             or is_wanted(self.policy.plugins, step, catalog.history)
         )
 

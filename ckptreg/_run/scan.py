@@ -16,6 +16,7 @@ from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.layout import Layout, Match
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.scores import get_entry, read_bests
+from ckptreg._run import inbox
 from ckptreg._run.catalog import Catalog, File
 from ckptreg._run.header import Header, header_of
 from ckptreg._run.index import INDEX, read_index
@@ -57,6 +58,7 @@ class Scan:
         items: The directory's listing.
         index: What was known beforehand; an empty catalog if ``indexed`` is false.
         catalog: What is known now.
+        messages: What waits in the inbox.
         leftovers: The names of writes that never finished.
         gone: The run's newest and best files that are no longer there, with their steps.
         missed: The names that could not be opened, as when a writer is removing them.
@@ -69,6 +71,8 @@ class Scan:
         self.missed: set[str] = set()
         self._new: list[_Found] = []
 
+        # Before the index, to which a live writer moves what the messages say.
+        self.messages = inbox.read(store) if inbox.INBOX in self.items else {}
         index = known or self._read_index()
         self.indexed = index is not None
         self.index = index = index or Catalog(store.locate())

@@ -15,6 +15,7 @@ from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
+from ckptreg._policy.scores import as_step
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.directory import Directory
 from ckptreg._run.position import lineage_of
@@ -24,7 +25,6 @@ from ckptreg._session.job import Job
 from ckptreg._session.payload import check_state
 from ckptreg._session.preemption import Cadence
 from ckptreg._session.resuming import Request, Resumed
-from ckptreg._session.saving import as_step
 from ckptreg._state import divergence
 from ckptreg._state.live import LiveState
 from ckptreg._state.snapshot import Snapshotter
@@ -291,7 +291,7 @@ class Checkpointer:
             self._job.background.wait()
 
     def close(self) -> None:
-        """Wait for the last save, and release the directory's lock.
+        """Wait for the last save, take in scores from other processes, and release the lock.
 
         Raises:
             CheckpointError: That save has failed in the background.
@@ -303,6 +303,7 @@ class Checkpointer:
             was_open = self._closed is None
             try:
                 self.wait()
+                job.directory.finish()
             finally:
                 self._shut(self._closed or ConfigError("This Checkpointer is closed."))
         # An error that is on its way out stays visible, and the next Checkpointer gets the signal.

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from ckptreg._errors import ConfigError, logger
 from ckptreg._policy.history import Checkpoint, History
-from ckptreg._policy.scores import as_metrics, mistyped_metric, warn_if_unranked
+from ckptreg._policy.scores import as_metrics, as_step, mistyped_metric, warn_if_unranked
 from ckptreg._run.directory import Directory
 from ckptreg._run.draft import Draft, draft_marked, draft_save
 from ckptreg._session.collecting import collected
@@ -110,16 +109,6 @@ def record_metrics(job: Job, step: int, metrics: Mapping[str, Any]) -> None:
         raise ConfigError(f"{problem} {_STEP_IS_SAVED}")
 
 
-def as_step(step: Any) -> int:
-    try:
-        number = -1 if isinstance(step, bool) else operator.index(step)
-    except TypeError:
-        number = -1
-    if number < 0:
-        raise ConfigError(f"A step is a whole number of 0 or more, not {step!r}.")
-    return number
-
-
 def _plan(
     job: Job, metrics: Mapping[str, Any] | None, calls: list[_Call], *, only_if_best: bool
 ) -> _Plan:
@@ -132,7 +121,8 @@ def _plan(
     directory.claim()
     if metrics is not None and not scores:
         warn_if_unranked(tracks, step)
-    problem = mistyped_metric(tracks, scores, History(scores=directory.catalog.scores), step)
+    earlier = History(scores=directory.catalog.scores)
+    problem = mistyped_metric(tracks, scores, earlier, step, complete=only_if_best)
     # If the job is about to end, by a signal or by that error, this step must not be lost.
     optional = only_if_best and bool(tracks) and not (signal or problem)
     draft = draft_save(directory.files, directory.position, step, scores, only_if_best=optional)

@@ -60,7 +60,7 @@ def prune(
         set_aside: Also clear what was set aside by a rollback.
         delete: Do it, once the newest and the best have been verified. A live run refuses.
         adopt: Include the files that this run did not write, and those that ckptreg holds.
-        take_over: Needed to change a directory at a URL, where that would stop a live run.
+        take_over: Change a directory at a URL although it has no lease, which stops any live run.
         storage_options: For fsspec, where the directory is a URL.
 
     Returns:
@@ -92,52 +92,6 @@ def prune(
     deleted = tuple(file for file in plan.deleted if file not in spared)
     kept = plan.kept + tuple(PrunedFile(f.name, f.step, f.size, ("damaged",)) for f in spared)
     return Pruning(plan.directory, True, _total(deleted), deleted, kept, plan.adoptable)
-
-
-def pin(
-    directory: Source, step: int, *, take_over: bool = False, storage_options: StorageOptions = None
-) -> None:
-    """Protect a step from retention.
-
-    Args:
-        directory: The run directory.
-        step: The checkpoint's step.
-        take_over: As in ``prune``.
-        storage_options: For fsspec, where the directory is a URL.
-
-    Raises:
-        ConfigError: The run has no checkpoint of this step.
-        DirectoryBusyError: The run is live.
-    """
-    _set_pin(open_run(directory, (), storage_options), step, pinned=True, take_over=take_over)
-
-
-def unpin(
-    directory: Source, step: int, *, take_over: bool = False, storage_options: StorageOptions = None
-) -> None:
-    """Leave a step to the plugins again. Nothing is deleted until the next save or ``prune``.
-
-    Args:
-        directory: The run directory.
-        step: The checkpoint's step.
-        take_over: As in ``prune``.
-        storage_options: For fsspec, where the directory is a URL.
-
-    Raises:
-        ConfigError: The run has no checkpoint of this step.
-        DirectoryBusyError: The run is live.
-    """
-    _set_pin(open_run(directory, (), storage_options), step, pinned=False, take_over=take_over)
-
-
-def _set_pin(run: Directory, step: int, *, pinned: bool, take_over: bool) -> None:
-    if step not in run.catalog.files_by_step() and (pinned or not run.catalog.is_protected(step)):
-        raise ConfigError(
-            f"{run.store.locate()} has no checkpoint of step {step}. The newest are: "
-            f"{listing(checkpoint.step for checkpoint in reversed(run.history))}."
-        )
-    with locked(run, take_over=take_over):
-        run.pin(step) if pinned else run.unpin(step)
 
 
 def _plan(run: Directory, *, set_aside: bool) -> Pruning:

@@ -11,6 +11,7 @@ from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.directory import Directory
+from ckptreg._storage.lease import LEASE
 from ckptreg._storage.sources import (
     Source,
     StorageOptions,
@@ -32,16 +33,18 @@ def open_run(
     options: StorageOptions = None,
     *,
     adopt: bool = False,
+    metrics_to_come: bool = False,
 ) -> Directory:
-    """Open anyone's run directory as a visitor."""
+    """Open anyone's run directory as a visitor. A plugin's metric must be one that it has."""
     if not is_folder(directory, options):
         raise ConfigError(f"{as_text(directory)} is a file. Name its run's directory.")
     store, listed = store_at(directory, options), Plugins(plugins)
     items = store.list()
     run = Directory(store, policy_for(store, items, listed), adopt=adopt)
     run.files.release_held, run.files.linked = adopt, _linked(store, items, run.policy.layout)
+    run.files.cautious = not listed.implements("should_keep")
     held = {metric for scores in run.catalog.scores.values() for metric in scores}
-    for track in listed.tracks():
+    for track in () if metrics_to_come else listed.tracks():
         if track.keep and held and track.metric not in held:
             raise ConfigError(
                 f"{store.locate()} has no score {track.metric!r}. {suggestion(track.metric, held)}"
@@ -81,13 +84,18 @@ def plugins_as_in(run: Directory) -> Iterator[None]:
         yield
 
 
+def may_lock(run: Directory) -> bool:
+    """False at a URL with no lease, where a writer that takes none may be live, and would stop."""
+    return not is_url(str(run.store.locate())) or LEASE in run.scan.items
+
+
 @contextmanager
 def locked(run: Directory, *, take_over: bool) -> Iterator[None]:
     """Be the directory's writer for a moment."""
     where = run.store.locate()
-    if is_url(str(where)) and not take_over:
+    if not (take_over or may_lock(run)):
         raise ConfigError(
-            f"{where} has no lock, and a change would stop any run that is still writing "
+            f"{where} has no lease, and a change would stop any run that is still writing "
             "there. If none is, pass take_over=True."
         )
     try:

@@ -26,9 +26,10 @@ def test_a_run_in_s3(cli, make_run, s3, monkeypatch):
     cli("convert", f"{run}/best.pth", f"{run}/best.pth", "--overwrite", code=2)
     assert torch.load("mean.pth", weights_only=True)["0.bias"].tolist() == [2.5] * 4
 
-    mark = s3.fs.cat("runs/cli/.ckptreg.lock")
-    for command in (["pin", run, 2], ["prune", run, "-p", "keep_last:n=1", "--yes"]):
-        assert "--take-over" in cli(*command, code=2).err
+    s3.fs.rm("runs/cli/.ckptreg.lease", recursive=True)  # As if its writer took no lease.
+    s3.fs.pipe("runs/cli/.ckptreg.lock", mark := b"a writer's token")
+    cli("score", run, 2, "accuracy=0.15")
+    assert "--take-over" in cli("prune", run, "-p", "keep_last:n=1", "--yes", code=2).err
     assert s3.fs.cat("runs/cli/.ckptreg.lock") == mark  # Or a live run would have been stopped.
     cli("prune", run, "-p", "keep_last:n=1", "--yes", "--take-over")
     assert [c["step"] for c in cli("ls", run, "--json").json["checkpoints"]] == [1, 3]

@@ -2,9 +2,13 @@
 
 import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -252,3 +256,32 @@ def test_mmengines_layout_outranks_a_plugins(cli):
     foreign(TESTS / "data/mm/mmengine_epoch_2.pth", {f"iter_{n}.pth": n for n in (2, 3, 5)})
     found = cli("prune", "run", "-p", "softgroup", "--adopt", "--json").json
     assert [file["name"] for file in found["deleted"]] == ["iter_3.pth"]
+
+
+def test_score_and_pin_work_while_the_run_trains(cli):
+    plugins = [{"type": "keep_best", "metric": "accuracy", "mode": "max"}]
+    with ckptreg.Checkpointer("run", training(), plugins=plugins) as checkpointer:
+        for step in range(4):
+            checkpointer.save(step)
+        cli("pin", "run", 0)
+        for step, accuracy in enumerate([0.1, 0.9, 0.5]):
+            cli("score", "run", step, f"accuracy={accuracy}", "loss=1e-3")
+        assert "0.9" in cli("ls", "run").out
+    assert [checkpoint.step for checkpoint in checkpointer.history] == [0, 1, 3]
+    assert os.readlink("run/best.pth") == "step_1.pth"
+
+
+@pytest.mark.parametrize("scores", [["0.5"], ["accuracy=high"], ["a=1", "a=2"], []])
+def test_score_refuses_what_is_no_score(cli, make_run, scores):
+    make_run([None])
+    cli("score", "run", 1, *scores, code=2)
+
+
+def test_ls_follows_a_live_run(cli, monkeypatch):
+    with ckptreg.Checkpointer("run", training()) as checkpointer:
+        events = iter([lambda: checkpointer.save(0), lambda: None, lambda: checkpointer.save(1)])
+        interrupt = partial(signal.raise_signal, signal.SIGINT)
+        monkeypatch.setattr(time, "sleep", lambda seconds: next(events, interrupt)())
+        outcome = cli("ls", "run", "--follow", code=130)
+    assert "Waiting for it" in outcome.err
+    assert re.findall(r"(\d) checkpoints?,", outcome.out) == ["1", "2"]

@@ -64,3 +64,14 @@ def test_a_stored_folder_cannot_lead_elsewhere(mirror):
 
     with pytest.raises(ValueError, match="not the name"):
         Mirror(mirror["to"], "loss").load_state_dict({"folder": "../other"})
+
+
+def test_a_whole_run_is_mirrored_with_late_scores_and_deletions(tmp_path):
+    run, copy = tmp_path / "run", tmp_path / "copy"
+    plugins = [{"type": "mirror_run", "to": copy}, {"type": "keep_last", "n": 2}]
+    with ckptreg.Checkpointer(run, {"model": torch.nn.Linear(1, 1)}, plugins=plugins) as ckpt:
+        for step in range(3):
+            ckpt.save(step)
+        ckptreg.record_metrics(run, 1, {"loss": 0.5})
+    assert sorted(path.name for path in copy.glob("*.pth")) == ["step_1.pth", "step_2.pth"]
+    assert [path.read_text() for path in sorted(copy.glob("*.json"))] == ['{"loss": 0.5}', "{}"]
