@@ -32,7 +32,6 @@ test-mmcv: .venv-mmcv/ready
 test-oldest: .venv/ready .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest -n 2 -m "not slow" \
 		tests/session tests/state tests/formats tests/storage tests/policy tests/tools tests/cli \
-		tests/sources \
 		tests/run/test_divergence.py tests/run/test_holding.py tests/plugins/policies \
 		tests/test_secrets.py tests/test_torch_private.py tests/project/test_format1.py \
 		--ignore tests/session/ranks --ignore tests/session/test_exact_resume.py \

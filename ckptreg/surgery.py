@@ -43,6 +43,9 @@ class Concat:
         sizes: The parts' proportions, such as ``[4, 1, 1]``. A reversal needs them.
         groups: Interleave the parts in this many groups, such as one for each attention head.
         when: The purposes of the loads to act on.
+
+    Raises:
+        ValueError: A regex cannot be used, or the parts and their sizes do not agree.
     """
 
     def __init__(
@@ -98,7 +101,14 @@ class Concat:
         weights.put(joined, tensor, f"joined from {len(keys)} tensors")
 
     def reversed(self) -> Split:
-        """The plugin that undoes this one."""
+        """Undo this plugin, for ``convert --reverse``.
+
+        Returns:
+            The ``split`` that cuts the joined tensors apart.
+
+        Raises:
+            ValueError: The new keys do not show what the old ones were.
+        """
         patterns, into = zip(*(inverted(part, self.into) for part in self.parts), strict=True)
         return Split(patterns[0], into, self.dim, self.sizes, self.groups)
 
@@ -113,6 +123,9 @@ class Split:
         sizes: The parts' proportions, such as ``[4, 1, 1]``, for when there is no model.
         groups: The parts are interleaved in this many groups, such as one for each attention head.
         when: The purposes of the loads to act on.
+
+    Raises:
+        ValueError: A regex cannot be used, or the parts and their sizes do not agree.
     """
 
     def __init__(
@@ -175,7 +188,14 @@ class Split:
         return lengths
 
     def reversed(self) -> Concat:
-        """The plugin that undoes this one."""
+        """Undo this plugin, for ``convert --reverse``.
+
+        Returns:
+            The ``concat`` that joins the parts again.
+
+        Raises:
+            ValueError: The new keys do not show what the old ones were.
+        """
         parts, into = zip(*(inverted(self.pattern, part) for part in self.into), strict=True)
         return Concat(parts, into[0], self.dim, self.sizes, self.groups)
 
@@ -210,6 +230,9 @@ class Permute(_Edit):
         view: Reorder rows instead: see the first axis as these axes (one may be -1), put those in
             the order ``axes``, and flatten them again.
         when: The purposes of the loads to act on.
+
+    Raises:
+        ValueError: A regex cannot be used, or ``axes`` is not an order of the axes.
     """
 
     def __init__(
@@ -235,7 +258,11 @@ class Permute(_Edit):
             weights.put(key, tensor, f"axes reordered to {self.axes}")
 
     def reversed(self) -> Permute:
-        """The plugin that undoes this one."""
+        """Undo this plugin, for ``convert --reverse``.
+
+        Returns:
+            The ``permute`` that restores the first order.
+        """
         back = [self.axes.index(axis) for axis in range(len(self.axes))]
         view = self.view and [self.view[axis] for axis in self.axes]
         return Permute([pattern.pattern for pattern in self.patterns], back, view)
@@ -253,6 +280,9 @@ class ResizePositions(_Edit):
             kept. By default, as many as leave both grids square.
         grids: The file's and the model's ``[height, width]``, if either is not square.
         when: The purposes of the loads to act on.
+
+    Raises:
+        ValueError: A regex cannot be used, or an option is out of range.
     """
 
     def __init__(
@@ -323,6 +353,9 @@ class SelectRows(_Edit):
         rows: For each of the model's rows, its number in the file. By default the first ones.
         dim: The axis of the rows. A tensor with one axis, such as a bias, uses that one.
         when: The purposes of the loads to act on.
+
+    Raises:
+        ValueError: A regex cannot be used, or ``rows`` is not a list of row numbers.
     """
 
     def __init__(
@@ -358,6 +391,9 @@ class AdaptChannels(_Edit):
     Args:
         patterns: Regexes for the keys.
         when: The purposes of the loads to act on.
+
+    Raises:
+        ValueError: A regex cannot be used.
     """
 
     def _edit(self, weights: Weights, key: str, shape: _Shape, wanted: _Shape) -> None:
@@ -379,6 +415,9 @@ class Inflate(_Edit):
         patterns: Regexes for the keys. By default, every kernel that is 3D in the model.
         mode: ``"average"`` spreads the kernel over time. ``"center"`` puts it in the middle frame.
         when: The purposes of the loads to act on.
+
+    Raises:
+        ValueError: A regex cannot be used, or there is no such mode.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any
 import griffe
 
 PAGE = Path(__file__).resolve().with_name("api.md")
-MODULES = ["ckptreg", "ckptreg.hookspecs", "ckptreg.testing", "ckptreg.tools"]
+MODULES = ["ckptreg", "ckptreg.hookspecs", "ckptreg.surgery", "ckptreg.testing", "ckptreg.tools"]
 LINE_LENGTH = 100
 INTRODUCTION = """\
 <!-- Generated from the docstrings. To update it: .venv/bin/python docs/make_api.py -->
@@ -73,7 +73,8 @@ def signature(member: Any) -> str:
         return f"{member.name} = {member.value}"
     if member.is_function:
         return call(member.name, member.parameters, f" -> {member.returns}")
-    if member.bases:  # Users catch or are given these, and do not make them.
+    # Users catch or are given these, and do not make them. A private base is a detail.
+    if member.bases and not str(member.bases[0]).startswith("_"):
         return f"class {member.name}({', '.join(map(str, member.bases))})"
     return call(f"class {member.name}", member.parameters, "")
 

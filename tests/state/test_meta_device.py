@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import ckptreg
+from support.commands import in_an_empty_directory  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.utils, "swap_tensors"), reason="old torch")
 

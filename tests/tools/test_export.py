@@ -12,7 +12,7 @@ from ckptreg.surgery import Permute, Split
 
 
 @pytest.fixture(autouse=True)
-def state(_in_an_empty_directory):
+def state(in_an_empty_directory):
     flat = torch.randn(40)
     state = {
         "flag": torch.tensor([True, False, True]),

@@ -9,6 +9,7 @@ import torch
 import ckptreg
 from ckptreg import tools
 from ckptreg._cli import main
+from support.commands import in_an_empty_directory  # noqa: F401
 
 pytestmark = pytest.mark.slow
 TOKENS = torch.tensor([[1, 5, 9, 2]])

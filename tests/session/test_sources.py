@@ -12,6 +12,7 @@ from torch import nn
 
 import ckptreg
 from ckptreg import tools
+from support.commands import in_an_empty_directory  # noqa: F401
 from support.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
