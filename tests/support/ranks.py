@@ -1,9 +1,11 @@
 """Real gloo processes on loopback, forked from a server that has torch imported already."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
+import runpy
 import socket
 import sys
 import time
@@ -13,8 +15,22 @@ import warnings
 import torch
 import torch.distributed as dist
 
+import ckptreg
+
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "ckptreg", "torchdata"])
+# The server imports these once, or else every rank would.
+_CONTEXT.set_forkserver_preload(
+    [
+        "ckptreg._session.checkpointer",
+        "portalocker",
+        "pytest",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torch.distributed.optim",
+        "torchdata.stateful_dataloader",
+    ]
+)
 
 
 def on_ranks(size, function, *arguments):
@@ -51,10 +67,7 @@ def _receive(receiver):
 
 
 def _main(rank, size, port, job, sender):
-    import runpy
-
-    import ckptreg
-
+    gc.freeze()  # Or the first collection would copy the server's whole heap.
     file, name, arguments, environment = job
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
     os.environ["LOCAL_RANK"] = "0"  # As with one process on each of several nodes.

@@ -108,7 +108,8 @@ class OnePerPart:
 
 def build(work_dir, hook=None, *, by_epoch=True, epochs=4, witness=None, stock=False, **changes):
     """A Runner with four iterations to an epoch, which saves and validates after each four."""
-    config = Config(copy.deepcopy(BASE))
+    # Laying out the config's text would take a third of the run's time.
+    config = Config(copy.deepcopy(BASE), format_python_code=False)
     checkpoint = {"type": "CheckpointHook" if stock else "ckptreg.MMEngineHook", "interval": 1}
     config.train_cfg.max_epochs = epochs
     if not by_epoch:
