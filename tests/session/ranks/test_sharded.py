@@ -204,6 +204,7 @@ def test_replicas_of_a_shard_are_written_once(tmp_path):
     assert_same(ckptreg.read(tmp_path / "latest.pth")["model"]["0.weight"], expected["0.weight"][0])
 
 
+@pytest.mark.slow
 def test_a_sharded_run_in_an_object_store(s3):
     options = {"storage_options": s3.options, "plugins": [{"type": "keep_last", "n": 1}]}
     expected = on_ranks(2, run, "s3://runs/sharded", 1, 2, options)[0][1]
