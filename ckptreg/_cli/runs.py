@@ -95,7 +95,8 @@ def _metrics_of(found: Listing) -> list[str]:
 def _listing(found: Listing, metrics: list[str]) -> View:
     total = sum(checkpoint.size for checkpoint in found.checkpoints)
     origin = None if found.origin in (None, "ckptreg") else f"probably from {found.origin}"
-    facts = joined(counted(len(found.checkpoints), "checkpoint"), size(total), origin)
+    shared = f"plus {size(found.shared)} of shared tensors" if found.shared else None
+    facts = joined(counted(len(found.checkpoints), "checkpoint"), size(total), shared, origin)
     yield joined(text(path(found.directory), "bold"), facts, separator=": ")
     if found.checkpoints:
         yield ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, StorageError
 from ckptreg._formats.blob import Blob, Record
 from ckptreg._formats.limits import LimitError, MalformedError
+from ckptreg._formats.shared import References, SharedRecord
 from ckptreg._formats.stored import StoredTensor, leaves
 
 # What Python and torch raise when a file's values are not of the kind that the format says.
@@ -45,6 +46,7 @@ class Contents:
     others: dict[str, Blob] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     adapter_config: dict[str, Any] | None = None
+    references: References | None = None  # Those of an incremental checkpoint.
 
     @property
     def name(self) -> str:
@@ -55,15 +57,18 @@ class Contents:
         """The paths that are being read."""
         return [blob.name for blob in [self.blob, *self.others.values()]]
 
-    def verify(self, advance: Callable[[int], object] = lambda size: None) -> None:
-        """Read every byte against its checksum, if it has one, and keep none."""
+    def verify(
+        self, advance: Callable[[int], object] = lambda size: None, sound: Container[str] = ()
+    ) -> None:
+        """Read every byte against its checksum, if it has one, but for ``sound`` shared files."""
         tensors = [leaf for leaf in leaves(self.data) if isinstance(leaf, StoredTensor)]
         with reading(self.name):
             tensors += [part.open() for t in tensors if t.kind == "sharded" for part in t.parts]
             records = [*self.records, *(s.record for t in tensors for s in t.storages())]
             for record in dict.fromkeys(records):
-                for chunk in record.chunks():
-                    advance(len(chunk))
+                if not (isinstance(record, SharedRecord) and record.name in sound):
+                    for chunk in record.chunks():
+                        advance(len(chunk))
 
     def close(self) -> None:
         for blob in [self.blob, *self.others.values()]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ckptreg._errors import CorruptCheckpointError
-from ckptreg._formats import safetensors, torch_legacy, torch_zip
+from ckptreg._formats import safetensors, shared, torch_legacy, torch_zip
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents, no_collection, reading
 
@@ -30,7 +30,9 @@ def parse(blob: Blob) -> Contents:
     """Parse any checkpoint file. The result owns the blob, which is closed on an error."""
     try:
         with reading(blob.name), no_collection():
-            return _parse(blob)
+            contents = _parse(blob)
+            contents.data, contents.references = shared.without_tables(contents.data, blob)
+            return contents
     except BaseException:
         blob.close()
         raise

@@ -67,7 +67,7 @@ class Encoded:
     def __iter__(self) -> Iterator[Any]:
         small = {"data.pkl": self._pickle, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
         records = [(name, len(data), iter([data])) for name, data in small.items()]
-        records += [(f"data/{data.key}", data.size, _pieces(data.source)) for data in self._data]
+        records += [(f"data/{data.key}", data.size, pieces_of(data.source)) for data in self._data]
         if size := self._padding:
             zeros = (bytes(min(_PIECE, size - start)) for start in range(0, size, _PIECE))
             records.append(("padding", size, zeros))
@@ -120,7 +120,7 @@ class _Unwritten(Record):
         self._source, self.offset, self.size = data.source, 0, data.size
 
     def fill(self, view: memoryview) -> None:
-        gather(_pieces(self._source), view)
+        gather(pieces_of(self._source), view)
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -131,7 +131,8 @@ def in_memory_order(tensor: torch.Tensor) -> torch.Tensor | None:
     return permuted if permuted.is_contiguous() else None
 
 
-def _pieces(source: torch.Tensor | Record) -> Iterator[Any]:
+def pieces_of(source: torch.Tensor | Record) -> Iterator[Any]:
+    """The bytes of a record, or of a tensor in row-major order. Use each before the next."""
     if isinstance(source, Record):
         with reading(source.blob.name):
             yield from source.chunks()
@@ -142,12 +143,12 @@ def _pieces(source: torch.Tensor | Record) -> Iterator[Any]:
         for start in range(0, size, _PIECE):
             yield memory[start : start + _PIECE]
     elif size <= _STAGED:
-        yield from _pieces(source.contiguous().cpu())
+        yield from pieces_of(source.contiguous().cpu())
     elif len(source) == 1:
-        yield from _pieces(source[0])
+        yield from pieces_of(source[0])
     else:
         for part in source.split(max(len(source) * _STAGED // size, 1)):
-            yield from _pieces(part)
+            yield from pieces_of(part)
 
 
 def _known_name(dtype: torch.dtype) -> str:

@@ -19,6 +19,7 @@ from ckptreg._formats.blob import Record
 from ckptreg._formats.contents import no_collection
 from ckptreg._formats.limits import MAX_DEPTH, MAX_ENTRIES, Budget, LimitError, check_collisions
 from ckptreg._formats.objects import Interpreter
+from ckptreg._formats.shared import Guard
 from ckptreg._formats.stored import Inert, Storage, StoredTensor, leaves
 from ckptreg._formats.tensors import TensorReader
 from ckptreg._formats.torch_objects import dtype_name
@@ -28,7 +29,7 @@ _OTHER_RECORDS = 4  # The pickle, the byte order, the version and the padding.
 # No single value costs the reader more than this, besides its text, its axes and its members.
 _VALUES_EACH, _BYTES_EACH = 32, 256
 _FREE = frozenset([float, bool, type(None)])
-_SMALL = frozenset([complex, torch.dtype, torch.device])
+_SMALL = frozenset([complex, torch.dtype, torch.device, Guard])
 _MAPPINGS = frozenset([dict, OrderedDict, Counter, Inert])
 
 

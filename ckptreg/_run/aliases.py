@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, later_if_in_use, logger, warn
-from ckptreg._formats import detect
+from ckptreg._formats import detect, shared
 from ckptreg._formats.sharded import MANIFEST
 from ckptreg._policy.history import Track
 from ckptreg._policy.layout import Role
@@ -123,7 +123,7 @@ def _write_best_file(files: Files, source: File, name: str) -> None:
             data.pop(layout.keys.get(entry, entry), None)
         write_bests(data, _tracks(files), files.catalog.history, step)
         data[KEY]["metrics"] = dict(files.catalog.scores.get(step, {}))
-        encoded = Encoded(data)
+        encoded = Encoded(shared.with_tables(data))
         if source.folder:
             staging, parts = store.staging(name, str(source.id)), store.list(source.name)
             for part in parts.keys() - {MANIFEST}:

@@ -19,6 +19,7 @@ from ckptreg._run.inbox import Message
 from ckptreg._run.index import INDEX, read_index, write_index
 from ckptreg._run.position import Lineage, Position
 from ckptreg._run.scan import Scan
+from ckptreg._run.sharing import SharedFolder
 from ckptreg._storage.store import Ready, Store
 
 Scored = tuple[int, Mapping[str, float]]  # A step, and scores that have come for it.
@@ -44,6 +45,7 @@ class Directory:
         self.store, self.policy, self._take_over = store, policy, take_over
         self.files = Files(store, policy, Catalog(store.locate()), adopt)
         self.position = Position(lineage or Lineage())
+        self.shared = SharedFolder(store)
         self._scan: Scan | None = None
         self._claimed = self._has_saved = self._has_catalog = False
         self._catalog_is_current = False  # False until the first claim, and after a failed change.
@@ -169,6 +171,7 @@ class Directory:
             position.advance_to(file)
             if file.mark:
                 pruning.prune_marked(self.files, file.name)
+                self.collect_shared()
             else:
                 self._follow_up(saved=draft.header.step)
         if not file.mark:
@@ -232,6 +235,10 @@ class Directory:
         self._claim_and_take_in()
         with self._changing():
             self._prune()
+
+    def collect_shared(self) -> None:
+        """Delete the shared tensors that the last deletions have left without a checkpoint."""
+        self.shared.collect(self.policy.layout, self.scan.items)
 
     def repair(self) -> None:
         """Finish what a dead writer left undone, unless a writer is at work.
@@ -350,6 +357,7 @@ class Directory:
             # A pin that came while the plugins were at work must count now. It is taken in later.
             self._apply(message for message in inbox.read(self.store).values() if message.pinned)
         judged = pruning.prune(self.files, now=self._take_over is None)
+        self.collect_shared()
         policy = self.policy.describe()
         if self._take_over and (self._has_saved or self.catalog.policy == policy):
             reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}

@@ -11,7 +11,8 @@ from ckptreg._formats.limits import MalformedError
 
 KEY = "ckptreg"
 FORMAT = 1
-# A checkpoint has this format only if its ranks hold different parameters or optimizer state.
+# A checkpoint has this format only if its ranks hold different parameters or optimizer state, or if
+# it refers to shared tensors. A reader of format 1 would take either for less than it is.
 PER_RANK_FORMAT = 2
 
 

@@ -18,10 +18,14 @@ class Lineage:
     Attributes:
         saves: The checkpoint that the model was last resumed from, and those saved of it since.
         left_out: The resumed checkpoint, with the names of its state that the resume left out.
+        start: In an incremental run, the hash of each module's tensors before it was trained.
+        samples: In an incremental run, a checksum of a sample of each tensor when it was last seen.
     """
 
     saves: set[SaveKey] = field(default_factory=set)
     left_out: dict[SaveKey, list[str]] = field(default_factory=dict)
+    start: dict[str, dict[str, str]] = field(default_factory=dict)
+    samples: set[str] = field(default_factory=set)
 
     def __contains__(self, file: File) -> bool:
         return (file.step, file.id) in self.saves

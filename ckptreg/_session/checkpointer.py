@@ -21,6 +21,7 @@ from ckptreg._run.directory import Directory
 from ckptreg._run.position import lineage_of
 from ckptreg._session import resuming, saving
 from ckptreg._session.background import Background
+from ckptreg._session.incremental import note_start
 from ckptreg._session.job import Job
 from ckptreg._session.payload import check_state
 from ckptreg._session.preemption import Cadence
@@ -45,6 +46,8 @@ class Checkpointer:
         plugins: Names, ``{"type": name, **options}`` mappings or instances.
         layout: The files' names, if not the plugins' or the default.
         background: Return from ``save`` once the state is copied, and write on a thread.
+        incremental: Store a tensor that does not change once, and have checkpoints refer to it.
+            Only ckptreg opens such a checkpoint, and only beside the run's shared tensors.
         adopt: Let retention delete files of the layout that this run did not write.
         preemption: On SIGTERM or SIGUSR1, or on the signals listed, make ``due`` true and have
             the next ``save`` raise ``Preempted``.
@@ -74,6 +77,7 @@ class Checkpointer:
         plugins: Iterable[PluginSpec] = (),
         layout: Layout | None = None,
         background: bool = False,
+        incremental: bool = False,
         adopt: bool = False,
         preemption: bool | Iterable[int] = False,
         every_minutes: float | None = None,
@@ -97,6 +101,7 @@ class Checkpointer:
             distributed,
             timeout,
             check_finite,
+            incremental,
         )
         self._closed: CheckpointError | None = None
         self._lock, self._is_saving = threading.RLock(), False
@@ -104,6 +109,8 @@ class Checkpointer:
         for module in live.modules.values() if check_finite else ():
             divergence.remember_start(module)
         job.background.join_all()
+        if not (lineage.saves or lineage.start):
+            note_start(job, is_new_run=True)
         job.cadence.listen()
         weakref.finalize(self, job.cadence.close)  # Or its handlers would swallow signals.
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from ckptreg._errors import ConfigError, StorageError, logger
+from ckptreg._errors import ConfigError, StorageError, logger, warn
 from ckptreg._formats import sharded
 from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
 from ckptreg._formats.stored import map_leaves
 from ckptreg._formats.tensors import memory_of
 from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY, PER_RANK_FORMAT
+from ckptreg._session import incremental
 from ckptreg._session.comparing import Content, Differences, Joined, Outline, size_of
 from ckptreg._session.job import Job
 from ckptreg._session.merging import Key, Merger, Orders, Report
@@ -25,7 +26,7 @@ from ckptreg._session.payload import Payload
 from ckptreg._session.ranks import Ranks
 from ckptreg._session.sharding import Place, check_parts, torch_metadata, write_part
 from ckptreg._state.shards import LocalShard
-from ckptreg._storage.store import TEMPORARY, Ready, Store
+from ckptreg._storage.store import TEMPORARY, Ready
 
 
 @contextmanager
@@ -33,10 +34,11 @@ def collected(
     job: Job, ranks: Ranks, draft: Draft, payload: Payload
 ) -> Iterator[Callable[[], Ready]]:
     """Put a checkpoint together on all ranks. Gives a function with which rank 0 encodes it."""
+    encode_file = partial(incremental.encode, job)
     if payload.holdings is None:
-        yield lambda: Ready(Encoded({**payload.entries, KEY: payload.header(draft).dump()}))
+        yield lambda: Ready(encode_file({**payload.entries, KEY: payload.header(draft).dump()}))
         return
-    collection = _Collection(ranks, job.directory.store, draft, payload)
+    collection = _Collection(job, ranks, draft, payload)
     try:
         job.ranks_were_alike &= collection.collect(expect_replicas=payload.expect_replicas)
         yield collection.encode
@@ -51,8 +53,9 @@ def collected(
 class _Collection:
     """One save's state on all ranks. Every rank calls ``collect``, and rank 0 then ``encode``."""
 
-    def __init__(self, ranks: Ranks, store: Store, draft: Draft, payload: Payload) -> None:
+    def __init__(self, job: Job, ranks: Ranks, draft: Draft, payload: Payload) -> None:
         assert payload.holdings is not None
+        self._job, store = job, job.directory.store
         self._ranks, self._store, self._header = ranks, store, payload.header(draft)
         self._entries, self._holdings = payload.entries, payload.holdings
         # An object store takes the parts under their final name, unless that would mix them up
@@ -84,7 +87,12 @@ class _Collection:
             return Ready(None, self._staging)
         data = self._data()
         if not self._is_folder:
-            return Ready(Encoded(data))
+            return Ready(incremental.encode(self._job, data))
+        if self._job.incremental:
+            warn(
+                "The ranks hold different state, so this run's checkpoints are folders. Those are "
+                "stored whole, in spite of incremental=True."
+            )
         parts = {part for part, _, _ in self._places.values()}
         check_parts(self._store, self._staging, parts)
         metadata = None
@@ -144,7 +152,7 @@ class _Collection:
                     result: Callable[[], Any] = pool.submit(self._outline.deferred_digests).result
                 except RuntimeError:  # No thread starts at exit, or past a limit on processes.
                     result = self._outline.deferred_digests
-                encoded = Encoded(self._data())
+                encoded = incremental.encode(self._job, self._data())
                 self._store.write(self._staging, encoded, encoded.size_hint)
                 return result()
 

@@ -55,6 +55,7 @@ class Job:
     distributed: bool
     timeout: float
     check_finite: bool
+    incremental: bool
     translator: Translator | None = None
     is_gathering: bool = False
     ranks_were_alike: bool = True

@@ -17,6 +17,7 @@ from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY, Header
 from ckptreg._secrets import scrub_data
 from ckptreg._session.comparing import DESCRIBED, PLUGINS, STATE, Holdings
+from ckptreg._session.incremental import refuse_sharded
 from ckptreg._session.job import Job
 from ckptreg._session.ranks import Ranks, world_size
 from ckptreg._state import divergence, rng, zero
@@ -93,6 +94,7 @@ def gather(job: Job, ranks: Ranks, draft: Draft, extra: Mapping[str, Any]) -> Pa
 
     def fill() -> bool:
         sharded = _fill(payload, job, draft, extra, many_ranks=ranks.size > 1)
+        refuse_sharded(job, sharded=sharded)
         if sharded and ranks.size < world_size():
             raise ConfigError("Sharded state is saved by all ranks, so distributed must be True.")
         if sharded:
@@ -145,6 +147,8 @@ def _fill(
         # Last, since asking a loader for its state can draw from the generators.
         "ranks": [{"rng": rng.capture(live.modules.values()), "state": {}, "notes": []}],
     }
+    if job.incremental:
+        payload.described["state"]["start"] = job.directory.position.lineage.start
     return sharded
 
 

@@ -25,6 +25,7 @@ from ckptreg._policy.scores import read_bests
 from ckptreg._run import finding
 from ckptreg._run.catalog import File
 from ckptreg._run.position import lineage_of
+from ckptreg._session.incremental import note_start
 from ckptreg._session.job import Job
 from ckptreg._session.opened import Opened, open_weights
 from ckptreg._session.restoring import RNG, Restoration, plan_restoration
@@ -96,7 +97,9 @@ def resume(job: Job, request: Request) -> Resumed:
         listed = job.on_rank_zero("resume", lambda: find(directory))
         if listed is None and source is None:
             directory.resumed_at(None)
-            return _warm_start(job, request, warm_sources)
+            started = _warm_start(job, request, warm_sources)
+            note_start(job, is_new_run=bool(warm_sources) or not directory.position.lineage.saves)
+            return started
         try:
             # 2. Every rank reads and verifies it, calls `remap_keys` and `on_resume`, and checks
             # that it fits. Nothing has changed so far.
@@ -120,6 +123,7 @@ def resume(job: Job, request: Request) -> Resumed:
     plan, report = restoration.plan, restoration.report()
     directory.resumed_at(plan.step, inherited=bests, pin=bool(source and listed and request.pin))
     note_origin(job.state, restoration)
+    note_start(job, is_new_run=False)
     if listed:
         job.on_rank_zero("resume.repair", directory.repair)
     logger.info("Resumed step %s from %s", plan.step, report)
@@ -245,7 +249,9 @@ def note_origin(state: LiveState, restoration: Restoration) -> None:
     """Remember which checkpoint a live model comes from, for any ``Checkpointer`` that saves it."""
     file, report, header = restoration.file, restoration.report(), restoration.file.header
     save = (restoration.plan.step, header.id if header else None)
-    lineage_of(state.main_object()).start_from(save, _left_out(file, state, report))
+    lineage = lineage_of(state.main_object())
+    lineage.start_from(save, _left_out(file, state, report))
+    lineage.start = header.state.get("start", {}) if header else {}
     if not (header and header.mark):
         divergence.remember_loaded((state.modules[name] for name in restoration.modules), file.name)
 

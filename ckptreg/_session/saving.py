@@ -76,7 +76,8 @@ def save(
         final = marked or draft
         # 4. The ranks put the file's content together. A single rank has nothing to do here.
         with collected(job, ranks, final, payload) as encode:
-            # 5. Rank 0 stores it, updates the latest and best names, calls `after_save` and prunes.
+            # 5. Rank 0 stores it, after any tensors that it shares with other checkpoints. Then it
+            # updates the latest and best names, calls `after_save` and prunes.
             stored = job.on_rank_zero(
                 "save.write", lambda: directory.commit(final, encode()), ranks
             )

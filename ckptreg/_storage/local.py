@@ -8,7 +8,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
@@ -62,6 +62,15 @@ class LocalStore(Store):
                 if gone <= missed:
                     return {name: item for name, item in items.items() if item}
                 missed = gone
+
+    def versions(self, folder: str) -> dict[str, Hashable]:
+        found: dict[str, Hashable] = {}
+        with self._doing("list", folder), tolerating(errno.ENOENT):
+            for name in os.listdir(self.locate(folder)):
+                with tolerating(errno.ENOENT, errno.ESTALE):
+                    status = os.stat(self.locate(folder) / name)
+                    found[name] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return found
 
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(self.locate(name))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import io
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -68,19 +68,26 @@ class RemoteStore(Store):
             items[name] = items.pop(_old(name))
         return items
 
+    def versions(self, folder: str) -> dict[str, Hashable]:
+        entries = self._entries(folder).items()
+        return {name: repr([entry.get(key) for key in _VERSION]) for name, entry in entries}
+
     def _listed(self, folder: str) -> dict[str, Item]:
+        return {
+            name: Item(0, True) if entry["type"] == "directory" else Item(entry["size"])
+            for name, entry in self._entries(folder).items()
+        }
+
+    def _entries(self, folder: str) -> dict[str, Any]:
         try:
             with self._doing("list", folder):
                 self._fs.invalidate_cache()
                 found = self._fs.ls(self._path(folder), detail=True)
         except NotFoundError:
             return {}
-        items: dict[str, Item] = {}
-        for entry in found:
-            if (path := entry["name"].strip("/")) != self._path(folder).strip("/"):
-                name, is_folder = path.rpartition("/")[2], entry["type"] == "directory"
-                items[name] = Item(0 if is_folder else entry["size"], is_folder)
-        return items
+        paths = {entry["name"].strip("/"): entry for entry in found}
+        paths.pop(self._path(folder).strip("/"), None)
+        return {path.rpartition("/")[2]: entry for path, entry in paths.items()}
 
     def is_folder(self, name: str) -> bool:
         return bool(self._info(name)["type"] == "directory")

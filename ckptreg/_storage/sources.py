@@ -6,12 +6,14 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
-from ckptreg._formats import dcp, detect, pretrained, sharded
+from ckptreg._formats import dcp, detect, pretrained, sharded, shared
 from ckptreg._formats.blob import Blob
-from ckptreg._formats.contents import Contents
+from ckptreg._formats.contents import Contents, reading
+from ckptreg._formats.zip_frames import SEAL_SIZE
 from ckptreg._storage.hub import is_on_hub, open_on_hub
 from ckptreg._storage.local import LocalStore
 from ckptreg._storage.store import Store
@@ -78,7 +80,8 @@ def open_source(source: Source, options: StorageOptions = None) -> Contents:
     if not store.is_folder(name):
         if name == "data.pkl" and _is_unzipped(store.list()):
             raise _unzipped(store.locate())
-        return pretrained.parse(name, store.open(name), store.open)
+        file = pretrained.parse(name, store.open(name), store.open)
+        return with_shared_tensors(file, store, name, options)
     names, folder = store.list(name), str(store.locate(name))
 
     def open_file(file: str) -> Blob:
@@ -104,7 +107,7 @@ def open_source(source: Source, options: StorageOptions = None) -> Contents:
 
 def open_in(store: Store, name: str, *, folder: bool) -> Contents:
     if not folder:
-        return detect.parse(store.open(name))
+        return with_shared_tensors(detect.parse(store.open(name)), store, name)
     try:
         manifest = detect.parse(store.open(f"{name}/{sharded.MANIFEST}"))
     except NotFoundError as error:
@@ -114,6 +117,39 @@ def open_in(store: Store, name: str, *, folder: bool) -> Contents:
             raise no_manifest(store, name) from error
         raise
     return sharded.assemble(manifest, str(store.locate(name)), lambda p: store.open(f"{name}/{p}"))
+
+
+def with_shared_tensors(
+    contents: Contents, store: Store, name: str, options: StorageOptions = None
+) -> Contents:
+    """Let an incremental checkpoint find its shared tensors. Any other is left as it is."""
+    if contents.references is None:
+        return contents
+    seal = _seal(contents.blob)
+    # They are beside the file, or beside what it links to, or above `set_aside/<date>/`.
+    location = store.locate(name)
+    folder = os.path.dirname(location if isinstance(location, str) else os.path.realpath(location))
+    folder = re.sub(r"[/\\]set_aside[/\\][^/\\]+$", "", folder)
+
+    def find(file: str) -> Blob | None:
+        with suppress(NotFoundError):
+            return store.open(f"{shared.FOLDER}/{file}")
+        if folder != str(store.locate()):
+            with suppress(NotFoundError):
+                return store_at(folder, options).open(f"{shared.FOLDER}/{file}")
+        with closing(store.open(name)) as now:  # If a writer has pruned it, this says so.
+            if _seal(now) != seal:
+                raise NotFoundError(f"{contents.name} was replaced while it was read.")
+        return None
+
+    contents.references.find = find
+    return contents
+
+
+def _seal(blob: Blob) -> bytes:
+    """The checksum at a file's end, which tells one save from another."""
+    with reading(blob.name):
+        return blob.read(blob.size - SEAL_SIZE, SEAL_SIZE)
 
 
 def no_manifest(store: Store, name: str) -> CorruptCheckpointError:

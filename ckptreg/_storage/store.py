@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +67,10 @@ class Store(ABC):
     @abstractmethod
     def list(self, folder: str = "") -> dict[str, Item]:
         """What is in the directory, or in a folder of it. Nothing, if that does not exist."""
+
+    @abstractmethod
+    def versions(self, folder: str) -> dict[str, Hashable]:
+        """For each file in a folder, a value that changes whenever the file is written to."""
 
     @abstractmethod
     def is_folder(self, name: str) -> bool: ...

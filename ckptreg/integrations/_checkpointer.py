@@ -9,6 +9,7 @@ from typing import Any
 from ckptreg._policy.history import Checkpoint, Track
 from ckptreg._run.directory import Directory
 from ckptreg._session.checkpointer import Checkpointer
+from ckptreg._session.incremental import note_start
 from ckptreg._session.job import Translator
 from ckptreg._session.payload import check_state
 from ckptreg._session.resuming import Request, Resumed
@@ -51,6 +52,10 @@ class TrainerCheckpointer(Checkpointer):
             self._job.directory.policy.add_track(track)
             check_state(self._job)
             self._job.directory.refresh()
+
+    def note_warm_start(self) -> None:
+        """Take the model's weights, which the trainer has just loaded, as the run's first."""
+        note_start(self._job, is_new_run=True)
 
     def resume_as_configured(
         self, source: Source | None, *, skip: Collection[str], strict: bool, pin: bool = True

@@ -26,7 +26,9 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "resume": (bool | str | os.PathLike | None, "True, False, a path or a URL"),
     "skip": (Iterable, "a list of names"),
     "storage_options": (Mapping | None, "a dict"),
-    **dict.fromkeys(["strict", "background", "check_finite"], (bool, "True or False")),
+    **dict.fromkeys(
+        ["strict", "background", "incremental", "check_finite"], (bool, "True or False")
+    ),
 }
 
 
@@ -43,6 +45,7 @@ class Options:
     skip: Any = ()
     strict: bool = True
     background: bool = False
+    incremental: bool = False
     check_finite: bool = True
     preemption: bool | Iterable[int] = False
     every_minutes: float | None = None
@@ -69,6 +72,7 @@ class Options:
             plugins=[*self.plugins, *kept, adapter, *plugins],
             layout=layout,
             background=self.background,
+            incremental=self.incremental,
             check_finite=self.check_finite,
             preemption=self.preemption,
             every_minutes=self.every_minutes,

@@ -12,7 +12,7 @@ from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.directory import Directory
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import outside
-from ckptreg.tools._runs import open_run, plugins_as_in, size_of
+from ckptreg.tools._runs import open_run, plugins_as_in, shared_size, size_of
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Listing:
         damaged: What is wrong with each file that cannot be opened. Tensors are not checked.
         others: Checkpoint files outside the layout, and with a slash the folders that hold any.
         set_aside: The size of what has been set aside.
+        shared: The size of the tensors that incremental checkpoints share, and so do not count.
     """
 
     directory: str
@@ -60,6 +61,7 @@ class Listing:
     damaged: Mapping[str, str]
     others: tuple[str, ...]
     set_aside: int
+    shared: int
 
 
 def ls(
@@ -113,6 +115,7 @@ def ls(
         damaged=damaged,
         others=outside(run.store, items, known),
         set_aside=size_of(run.store, SET_ASIDE, items[SET_ASIDE]) if SET_ASIDE in items else 0,
+        shared=shared_size(run.store),
     )
 
 

@@ -14,7 +14,7 @@ from ckptreg._run.header import header_of
 from ckptreg._storage.sources import Source, StorageOptions, open_in
 from ckptreg._storage.store import Item
 from ckptreg.tools._folders import outside
-from ckptreg.tools._runs import locked, open_run, plugins_as_in, size_of
+from ckptreg.tools._runs import locked, open_run, plugins_as_in, shared_size, size_of
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,18 @@ def prune(
         plan = _plan(run, set_aside=set_aside)
         if plan.deleted:
             _verify_survivors(run)
+        shared = shared_size(run.store)
         run.prune()
         _clear(run, [file.name for file in plan.deleted if file.step is None])
-        there = run.store.list()
+        run.collect_shared()
+        there, shared_freed = run.store.list(), shared - shared_size(run.store)
     # A file that proves to be damaged, or to have been replaced, is left where it is.
     spared = tuple(file for file in plan.deleted if file.name in there)
     deleted = tuple(file for file in plan.deleted if file not in spared)
     kept = plan.kept + tuple(PrunedFile(f.name, f.step, f.size, ("damaged",)) for f in spared)
-    return Pruning(plan.directory, True, _total(deleted), deleted, kept, plan.adoptable)
+    return Pruning(
+        plan.directory, True, _total(deleted) + shared_freed, deleted, kept, plan.adoptable
+    )
 
 
 def _plan(run: Directory, *, set_aside: bool) -> Pruning:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from ckptreg._errors import ConfigError, DirectoryBusyError, suggestion
+from ckptreg._formats import shared
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
@@ -121,6 +122,13 @@ def is_folder(source: Source, options: StorageOptions) -> bool:
         return True
     store.open(name).close()
     return False
+
+
+def shared_size(store: Store) -> int:
+    """The room that a run's shared tensors take."""
+    return sum(
+        item.size for name, item in store.list(shared.FOLDER).items() if shared.NAME.fullmatch(name)
+    )
 
 
 def size_of(store: Store, name: str, item: Item) -> int:

@@ -30,6 +30,7 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         skip: What a resume leaves alone, such as ``"optimizer"``.
         strict: False to load what fits, and report the rest instead of raising.
         background: Go on training once the state is copied, and write on a thread.
+        incremental: Store a tensor that does not change once, and have checkpoints refer to it.
         check_finite: False to take a checkpoint as sound although the model is NaN or infinite.
         storage_options: For fsspec, where ``out_dir`` or a source is a URL.
 

@@ -34,6 +34,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         skip: What a resume leaves alone, such as ``"optimizer"`` or ``"param_schedulers"``.
         strict: False to load what fits, and report the rest instead of raising.
         background: Go on training once the state is copied, and write on a thread.
+        incremental: Store a tensor that does not change once, and have checkpoints refer to it.
         check_finite: False to take a checkpoint as sound although the model is NaN or infinite.
         preemption: On SIGTERM or SIGUSR1, or the signals listed, save after this step and exit.
         every_minutes: Also save at the first step that ends this long after the last save.

@@ -65,6 +65,7 @@ class Training:
             _private.set_resumes(runner, False)  # mmpretrain's EMAHook asks again in before_train.
             _sources.load(runner, source, options, "init")
             self._warm_start = _fingerprint(source)
+            self.checkpointer.note_warm_start()
 
     def _is_resumable(self, load_from: str) -> bool:
         """Whether this is a checkpoint to resume, and not weights for the first start."""
