@@ -26,6 +26,7 @@ _COLOURS = {"missing": "red", "unexpected": "red", "mismatched": "red", "left ou
 @click.option("--target", metavar="FILE", help="Weights of the model to fit.")
 @options.key
 @click.option("--weights-only", is_flag=True, help="Write a bare state dict.")
+@click.option("--changed-only", is_flag=True, help="Only the weights that training has changed.")
 @click.option("--dtype", metavar="NAME", help="float16, bfloat16, float32 or float64.")
 @click.option("--shard-size", metavar="SIZE", help="Of a folder's files. The default is 5GB.")
 @click.option("--config", metavar="FILE", help="The folder's config.json.")

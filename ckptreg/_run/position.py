@@ -19,7 +19,7 @@ class Lineage:
         saves: The checkpoint that the model was last resumed from, and those saved of it since.
         left_out: The resumed checkpoint, with the names of its state that the resume left out.
         start: In an incremental run, the hash of each module's tensors before it was trained.
-        samples: In an incremental run, a checksum of a sample of each tensor when it was last seen.
+        samples: In an incremental run, the hash of a sample of each tensor when it was last seen.
     """
 
     saves: set[SaveKey] = field(default_factory=set)

@@ -74,6 +74,8 @@ def check_state(job: Job) -> None:
     """Refuse a state that could not be saved."""
     for name, module in job.state.modules.items():
         refuse_fsdp1(name, module)
+    if job.incremental:
+        refuse_sharded(sharded=job.state.is_sharded())
     layout, own = job.directory.policy.layout, _bookkeeping_keys(job)
     keys = [layout.keys.get(name, name) for name in job.state.objects]
     if clashes := [key for key in keys if key in own or keys.count(key) > 1]:
@@ -94,7 +96,8 @@ def gather(job: Job, ranks: Ranks, draft: Draft, extra: Mapping[str, Any]) -> Pa
 
     def fill() -> bool:
         sharded = _fill(payload, job, draft, extra, many_ranks=ranks.size > 1)
-        refuse_sharded(job, sharded=sharded)
+        if job.incremental:  # An object other than a module may hold the DTensors.
+            refuse_sharded(sharded=sharded)
         if sharded and ranks.size < world_size():
             raise ConfigError("Sharded state is saved by all ranks, so distributed must be True.")
         if sharded:

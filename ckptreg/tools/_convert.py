@@ -21,6 +21,7 @@ from ckptreg._state.fit import Fit
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import is_tensor
 from ckptreg._storage.sources import Source, StorageOptions, as_text
+from ckptreg.tools._changed import keep_only_changed
 from ckptreg.tools._export import Export
 from ckptreg.tools._folders import has_checkpoint_name, warn_if_shard
 from ckptreg.tools._inspect import inert_classes
@@ -60,6 +61,7 @@ def convert(
     target: Source | None = None,
     key: str | None = None,
     weights_only: bool = False,
+    changed_only: bool = False,
     dtype: str | None = None,
     shard_size: int | str | None = None,
     config: Source | None = None,
@@ -82,6 +84,8 @@ def convert(
         target: A file with the weights of the model to fit. A shape that still differs raises.
         key: The entry that holds the weights, if not the main one.
         weights_only: Write a bare state dict, without wrappers' prefixes.
+        changed_only: Write only the weights that differ from those at the start of the run, as a
+            bare state dict. The run must have had ``incremental=True``.
         dtype: For the floating-point weights, such as ``"bfloat16"``. An overflow raises.
         shard_size: The most that one of a folder's files may hold. The default is ``"5GB"``.
         config: The folder's ``config.json``. The default is the source's, unless plugins edit it.
@@ -113,6 +117,9 @@ def convert(
         is_folder = True
     with open_weights(source, storage_options) as file:
         warn_if_shard(file.name)
+        if changed_only:
+            keep_only_changed(file, key)
+            key, weights_only = None, True
         contents, wanted = file.contents, dict[str, Any]()
         inputs = contents.files
         if target is not None:

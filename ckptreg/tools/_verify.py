@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Literal, NamedTuple
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
 from ckptreg._formats.pretrained import is_index
 from ckptreg._formats.sharded import has_parts
+from ckptreg._formats.shared import FOLDER as SHARED
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.header import header_of
 from ckptreg._run.index import INDEX
@@ -113,9 +115,10 @@ def verify_with_progress(
         done += size
         progress(done, max(done, total))
 
+    sound: dict[str, set[str]] = defaultdict(set)  # By folder, the shared tensors read so far.
     for job in jobs:
-        end = done + job.size
-        if result := job.outcome or _check(job, storage_options, advance, finite=finite):
+        end, shared = done + job.size, sound[os.path.dirname(job.source)]
+        if result := job.outcome or _check(job, storage_options, advance, shared, finite=finite):
             results.append(result)
         else:
             jobs += _in_its_place(job, jobs, storage_options)
@@ -156,6 +159,10 @@ def _in_folder(folder: str, options: StorageOptions) -> Iterator[_Job]:
     for name in sorted(items, key=in_natural_order):
         item, path = items[name], f"{folder.rstrip('/')}/{name}"
         if name.startswith(".") or item.target in items or (run and name in run.scan.leftovers):
+            continue
+        if (
+            name == SHARED and item.folder
+        ):  # Its files are checked with the checkpoints that need them.
             continue
         in_run = bool(run and INDEX in items and run.policy.layout.match(name))
         try:
@@ -219,7 +226,12 @@ def _in_its_place(missed: _Job, known: list[_Job], options: StorageOptions) -> l
 
 
 def _check(
-    job: _Job, options: StorageOptions, advance: Callable[[int], None], *, finite: bool
+    job: _Job,
+    options: StorageOptions,
+    advance: Callable[[int], None],
+    shared: set[str],
+    *,
+    finite: bool,
 ) -> Verification | None:
     path = scrub(job.source)
     try:
@@ -228,7 +240,8 @@ def _check(
             return Verification(path, "unverified")
         with open_source(job.source, options) as contents:
             header_of(contents)
-            contents.verify(advance)
+            contents.verify(advance, shared)
+            shared.update(contents.references.files if contents.references else ())
             counts = None
             if finite:
                 from ckptreg.tools._tensors import non_finite
