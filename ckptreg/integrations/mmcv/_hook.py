@@ -99,7 +99,7 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
                 averages=_neighbours.average_keys(runner),
                 storage_options=options.storage_options,
             )
-            self.checkpointer.note_warm_start()
+            run.note_warm_start()
             _neighbours.after_warm_start(runner)
 
     def _continue(self, runner: BaseRunner, resumed: ckptreg.Resumed) -> None:
