@@ -4,16 +4,22 @@ BIN := .venv/bin
 # Without cached bytecode, every process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-onedl test-mmseg test-mmpretrain test-mmcv test-oldest test-install lint
+.PHONY: demo test test-slow test-trainers test-onedl test-mmseg test-mmpretrain test-mmcv test-oldest test-install lint
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
+# These start Lightning, transformers and accelerate, which are slow to import.
+TRAINERS := tests/integrations/trainers
+
 test: .venv/ready
-	$(BIN)/pytest -n 2 -m "not slow and not install"
+	$(BIN)/pytest -n 2 -m "not slow and not install" --ignore $(TRAINERS)
 
 test-slow: .venv/ready .venv-azurite/ready
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 -m slow --ignore $(TRAINERS)
+
+test-trainers: .venv/ready
+	$(BIN)/pytest -n 2 $(TRAINERS) -k "not mmcv"
 
 test-onedl: .venv-onedl/ready
 	.venv-onedl/bin/python -m pytest -n 2 tests/integrations/mmengine
@@ -27,7 +33,7 @@ test-mmpretrain: .venv-mmpretrain/ready
 		tests/plugins/swin_to_mm/test_in_mmpretrain.py
 
 test-mmcv: .venv-mmcv/ready
-	.venv-mmcv/bin/python -m pytest tests/integrations/mmcv
+	.venv-mmcv/bin/python -m pytest tests/integrations/mmcv $(TRAINERS)/test_contract.py -k mmcv
 
 test-oldest: .venv/ready .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest -n 2 -m "not slow" \

@@ -12,14 +12,12 @@ import contextlib
 import gc
 import logging
 import os
-import random
-import signal
 import tempfile
-import time
 import warnings
-from collections import Counter
+from functools import partial
 
 import torch
+from killing import count_outcomes
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
@@ -51,12 +49,12 @@ class Counting(BaseModel):
 class Reporter(Hook):
     """Says before each iteration how many are saved, or -1 if the weights are not those."""
 
-    def __init__(self, pipe):
-        self.pipe = pipe
+    def __init__(self, report):
+        self.report = report
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         whole = bool((runner.model.weight == runner.iter).all())
-        os.write(self.pipe, b"%d\n" % (runner.iter if whole else -1))
+        self.report(runner.iter if whole else -1)
 
 
 def train(side, directory, megabytes, hooks=(), iterations=10**6):
@@ -75,38 +73,8 @@ def train(side, directory, megabytes, hooks=(), iterations=10**6):
         ).train()
 
 
-def life(side, directory, megabytes, phase):
-    """Run in a fork of this warm process until killed, and give what it reported."""
-    read_end, write_end = os.pipe()
-    if not (pid := os.fork()):
-        try:
-            train(side, directory, megabytes, [Reporter(write_end)])
-        finally:
-            os._exit(1)
-    os.close(write_end)
-    with open(read_end, "rb") as pipe:
-        first, start = pipe.readline(), time.perf_counter()
-        second = pipe.readline()
-        time.sleep(phase * (time.perf_counter() - start))
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
-        return [int(step) for step in (first + second + pipe.read()).split()]
-
-
-def outcomes(side, parent, megabytes):
-    """What came of each kill. A run that is lost makes way for a new one."""
-    phases = random.Random(0)
-    while True:
-        with tempfile.TemporaryDirectory(dir=parent) as directory:
-            steps = life(side, directory, megabytes, phases.random())
-            if len(steps) < 2:
-                raise SystemExit(f"A fresh {side} run ended before it could be killed.")
-            for _ in range(25):  # Then anew, before the logs of all its lives pile up.
-                finished, steps = steps[-1], life(side, directory, megabytes, phases.random())
-                if len(steps) < 2 or steps[0] < finished:
-                    yield "failed" if len(steps) < 2 else "wrong state"
-                    break
-                yield "resumed"
+def job(side, megabytes, directory, report):
+    train(side, directory, megabytes, [Reporter(report)])
 
 
 def main():
@@ -127,15 +95,8 @@ def main():
                 train(side, warm, 0.01, iterations=iterations)
     gc.freeze()
 
-    runs = {side: outcomes(side, options.directory, options.megabytes) for side in HOOKS}
-    results = {side: Counter() for side in HOOKS}
-    for done in range(1, options.kills + 1):
-        for side, counts in results.items():
-            counts[next(runs[side])] += 1
-        if done % 25 == 0 or done == options.kills:
-            for side, counts in results.items():
-                parts = (f"{counts[o]} {o}" for o in ("resumed", "failed", "wrong state"))
-                print(f"{side:>8}: {done} kills, {', '.join(parts)}", flush=True)
+    jobs = {side: partial(job, side, options.megabytes) for side in HOOKS}
+    results = count_outcomes(jobs, options.kills, options.directory)
     raise SystemExit(results["ckptreg"]["resumed"] != options.kills)
 
 

@@ -35,8 +35,10 @@ if TYPE_CHECKING:
     from ckptreg._session.loading import load_weights, read, read_weights, write
     from ckptreg._session.resuming import Resumed
     from ckptreg._state.rng import GlobalRNG
+    from ckptreg.integrations.lightning import LightningCallback as LightningCallback
     from ckptreg.integrations.mmcv import MMCVHook as MMCVHook
     from ckptreg.integrations.mmengine import MMEngineHook as MMEngineHook
+    from ckptreg.integrations.transformers import TransformersCallback as TransformersCallback
     from ckptreg.tools._evaluating import record_metrics, watch
 
 __version__ = "0.1.0"
@@ -78,14 +80,16 @@ __all__ = [
     "write",
 ]
 
-# Imported on first use, since most need torch or a trainer. The Hooks are not in `__all__`, so
-# that `import *` works without either trainer.
+# Imported on first use, since most need torch or a trainer. The adapters are not in `__all__`, so
+# that `import *` works without any trainer.
 _LAZY = {
     "record_metrics": "ckptreg.tools._evaluating",
     "watch": "ckptreg.tools._evaluating",
     "GlobalRNG": "ckptreg._state.rng",
+    "LightningCallback": "ckptreg.integrations.lightning",
     "MMCVHook": "ckptreg.integrations.mmcv",
     "MMEngineHook": "ckptreg.integrations.mmengine",
+    "TransformersCallback": "ckptreg.integrations.transformers",
     "find_latest": "ckptreg._run.finding",
     "write": "ckptreg._session.loading",
     "Checkpointer": "ckptreg._session.checkpointer",

@@ -18,6 +18,7 @@ INTRODUCTION = """\
 
 The public calls and classes, with their arguments, results and errors. The [tutorial](tutorial.md)
 shows how they fit together. The [mmengine](mmengine.md) and [mmcv](mmcv.md) Hooks, the
+[Lightning](lightning.md) and [transformers](transformers.md) callbacks, the
 [built-in plugins](library.md#plugins), the [policies](policies.md) and the [drop-ins](drop-ins.md)
 have pages of their own. In the signatures, `Source` is a path or a URL, and `PluginSpec` is a
 plugin's name, a `{"type": name, **options}` mapping, or an instance."""

@@ -20,6 +20,7 @@ jobs:
           - lint
           - test
           - test-slow
+          - test-trainers
           - test-onedl
           - test-mmseg
           - test-mmpretrain

@@ -34,6 +34,7 @@ NONSENSE: tuple[Any, ...] = (
 class Contents:
     """An open file as plain data, with a ``StoredTensor`` for each tensor. Close it after use.
 
+    ``folder`` has the files of a checkpoint that another program reads, by their paths in it.
     ``config`` is the ``config.json`` of a model's folder. ``adapter_config`` is None unless this
     is a peft adapter.
     """
@@ -44,6 +45,7 @@ class Contents:
     checksummed: bool = False
     records: Sequence[Record] = ()
     others: dict[str, Blob] = field(default_factory=dict)
+    folder: dict[str, Record] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     adapter_config: dict[str, Any] | None = None
     references: References | None = None  # Those of an incremental checkpoint.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import copy
 import io
 import pickle
 import sys
@@ -33,6 +34,21 @@ class EmptyBytes:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return codecs.encode, ("", "latin1")
+
+
+class AsPickled:
+    """A value that is to be pickled as it is, because another program needs the objects in it.
+
+    ckptreg's own reader gives those back as ``Inert``.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if type(self._value) is dict:
+            return OrderedDict, (), None, None, iter(self._value.items())
+        return copy.copy, (self._value,)
 
 
 @dataclass(slots=True)

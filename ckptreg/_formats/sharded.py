@@ -7,6 +7,7 @@ are. So the pickled ``.metadata`` beside it, which is there for torch, is never 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from ckptreg._formats.stored import StoredTensor, map_leaves
 
 MANIFEST = "manifest.pth"
 TABLE = "__shards__"
+
+_OUR_FILE = re.compile(r"[0-9a-f]{12}_\d+\.distcp|\.metadata|manifest\.pth")
 
 
 @dataclass(eq=False)
@@ -57,6 +60,11 @@ def has_parts(names: Iterable[str]) -> bool:
     return any(name.endswith(".distcp") for name in names)
 
 
+def are_all_ours(names: Iterable[str]) -> bool:
+    """Whether a folder holds nothing but what ckptreg writes for a sharded checkpoint."""
+    return all(map(_OUR_FILE.fullmatch, names))
+
+
 def assemble(
     manifest: Contents, name: str, open_part: Callable[[str], Blob], manifest_name: str = MANIFEST
 ) -> Contents:
@@ -72,7 +80,7 @@ def assemble(
                 manifest.others[file] = open_part(file)
             except NotFoundError as error:
                 with closing(open_part(manifest_name)) as now:  # If that is gone, it was pruned.
-                    if not _same_bytes(now, manifest.blob):
+                    if not same_bytes(now, manifest.blob):
                         raise NotFoundError(f"{name} was replaced while it was read.") from error
                 raise MalformedError(f"its part {file} is missing") from error
             budget.grow(manifest.others[file].size)
@@ -106,7 +114,7 @@ def assemble(
     return manifest
 
 
-def _same_bytes(one: Blob, other: Blob) -> bool:
+def same_bytes(one: Blob, other: Blob) -> bool:
     return all(a == b for a, b in zip_longest(one.chunks(0, one.size), other.chunks(0, other.size)))
 
 

@@ -113,12 +113,15 @@ def _is_about_to_be_deleted(files: Files, file: File) -> bool:
 
 def _write_best_file(files: Files, source: File, name: str) -> None:
     """Copy a file record by record, verified, with the scores that have come since it was saved."""
-    from ckptreg._formats.encoding import Encoded  # It imports torch, which few callers need.
-
     store, layout, step = files.store, files.policy.layout, source.step or 0
     inner = f"/{MANIFEST}" if source.folder else ""
     with detect.parse(store.open(source.name + inner)) as contents:
         data = contents.data
+        if "files" in data[KEY]:  # Nothing can be left out of another program's files.
+            files.copy(source, name, "best")
+            return
+        from ckptreg._formats.encoding import Encoded  # It imports torch, which few callers need.
+
         for entry in layout.best_omits:
             data.pop(layout.keys.get(entry, entry), None)
         write_bests(data, _tracks(files), files.catalog.history, step)

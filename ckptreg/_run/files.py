@@ -13,7 +13,7 @@ from ckptreg._policy.layout import Role
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import is_wanted
 from ckptreg._run.catalog import MARKED, SET_ASIDE, Catalog, File
-from ckptreg._storage.store import Store
+from ckptreg._storage.store import REPLACED, Store
 
 
 @dataclass
@@ -44,6 +44,7 @@ class Files:
         if not file.folder:
             with closing(self.store.open(file.name)) as blob:
                 file = replace(file, size=blob.size)
+        self.catalog.remove(REPLACED + file.name)
         self.catalog.add(file)
 
     def copy(self, file: File, name: str, role: Role) -> None:

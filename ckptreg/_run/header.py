@@ -11,14 +11,15 @@ from ckptreg._formats.limits import MalformedError
 
 KEY = "ckptreg"
 FORMAT = 1
-# A checkpoint has this format only if its ranks hold different parameters or optimizer state, or if
-# it refers to shared tensors. A reader of format 1 would take either for less than it is.
+# A checkpoint has this format only if its ranks hold different parameters or optimizer state, if it
+# refers to shared tensors, or if it is a sealed folder. A reader of format 1 would take any of them
+# for less than it is.
 PER_RANK_FORMAT = 2
 
 
 @dataclass
 class Header:
-    """Format 1. ``docs/format.md`` describes each field; the last three are the state's to fill."""
+    """Format 1. ``docs/format.md`` describes each field; the last four are the state's to fill."""
 
     run: str
     id: str
@@ -39,9 +40,12 @@ class Header:
     state: dict[str, Any] = field(default_factory=dict)
     plugins: dict[str, Any] = field(default_factory=dict)
     ranks: list[dict[str, Any] | None] = field(default_factory=list)
+    files: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def dump(self) -> dict[str, Any]:
-        return {"format": FORMAT, **vars(self)}
+        if self.files:
+            return {"format": PER_RANK_FORMAT, **vars(self)}
+        return {"format": FORMAT, **{k: v for k, v in vars(self).items() if k != "files"}}
 
 
 def header_of(contents: Contents) -> Header | None:

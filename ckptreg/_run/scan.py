@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
+from ckptreg._formats import trainer_folder
 from ckptreg._formats.contents import reading
-from ckptreg._formats.sharded import MANIFEST
+from ckptreg._formats.sharded import MANIFEST, are_all_ours
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.layout import Layout, Match
 from ckptreg._policy.policy import Policy
@@ -21,9 +22,7 @@ from ckptreg._run.catalog import Catalog, File
 from ckptreg._run.header import Header, header_of
 from ckptreg._run.index import INDEX, read_index
 from ckptreg._storage.sources import no_manifest, open_in
-from ckptreg._storage.store import TEMPORARY, Item, Store
-
-_OUR_PART = re.compile(r"[0-9a-f]{12}_\d+\.distcp")
+from ckptreg._storage.store import REPLACED, TEMPORARY, UNFINISHED, Item, Store
 
 
 def home_of(store: Store) -> str:
@@ -46,6 +45,7 @@ class _Found(NamedTuple):
     file: File
     header: Header | None
     bests: dict[str, float]
+    scores: Mapping[str, float] = MappingProxyType({})  # Its own, if another program wrote it.
 
 
 class Scan:
@@ -82,7 +82,8 @@ class Scan:
         self.catalog = index.copy(files=dict(trusted), links={}, replacing=frozenset())
 
         self._look_at(name for name in self.items if name not in trusted)
-        if any(h and h.run == index.run and h.serial > index.serial + 1 for _, h, _ in self._new):
+        self._look_at_replaced()
+        if any(h and h.run == index.run and h.serial > index.serial + 1 for _, h, *_ in self._new):
             self._look_at(trusted)  # The index is older than one crash explains.
         if not self.indexed:
             self._recognise_run()
@@ -141,16 +142,32 @@ class Scan:
                 self.catalog.remove(name)
                 self.missed.add(name)
 
+    def _look_at_replaced(self) -> None:
+        """A folder that has stepped aside for another counts if that one never became whole."""
+        for name in [name for name in self.items if name.startswith(REPLACED)]:
+            successor = name.removeprefix(REPLACED)
+            if successor in self.catalog.files:
+                self.catalog.remove(name)
+                self.leftovers.append(name)
+            elif match := self._layout.match(successor):
+                found = self._open(name, self.items[name], match)
+                self._add(found) if found else self.catalog.remove(name)
+
     def _open(self, name: str, item: Item, match: Match) -> _Found | None:
         """What a file says about itself. None if it has gone, or is an unfinished folder."""
         file, listed = File(name, match.role, match.step, item.size, item.folder), self.index.files
         try:
             if item.folder and MANIFEST not in (parts := self._store.list(name)):
-                shards = parts.keys() - {".metadata"}
-                if name in listed or not all(map(_OUR_PART.fullmatch, shards)):
+                if not parts:  # A writer was about to fill it, or to remove it.
+                    self.leftovers += [name] if name in listed or name[0] == "." else []
+                    return None
+                if UNFINISHED in parts or (are_all_ours(parts) and name not in listed):
+                    self.leftovers += [name] if parts.keys() - {".metadata"} else []
+                    return None
+                # One that was sealed must not pass for the Trainer's, which has no checksums.
+                was_sealed = name in listed and listed[name].id
+                if was_sealed or not trainer_folder.is_one(name, parts):
                     raise no_manifest(self._store, name)
-                self.leftovers += [name] if shards else []
-                return None
             with open_in(self._store, name, folder=item.folder) as contents:
                 header, data = header_of(contents), contents.data
                 with reading(contents.name):
@@ -170,7 +187,8 @@ class Scan:
             file = replace(file, step=step)
         elif match.step is None:
             file = replace(file, damage=f"{self._store.locate(name)} does not record its step.")
-        return _Found(file, header, read_bests(data, self._policy.tracks))
+        bests = read_bests(data, self._policy.tracks)
+        return _Found(file, header, bests, trainer_folder.scores_in(contents))
 
     def _add(self, found: _Found) -> None:
         file, before = found.file, self.index.files.get(found.file.name)
@@ -189,10 +207,12 @@ class Scan:
         """Without an index, the run is the one that wrote here, or that the latest name follows."""
         latest = (self._layout.latest, self.catalog.links.get(self._layout.latest or ""))
         here = home_of(self._store)
-        runs = Counter(h.run for f, h, _ in self._new if h and (h.home == here or f.name in latest))
+        runs = Counter(
+            h.run for f, h, *_ in self._new if h and (h.home == here or f.name in latest)
+        )
         for run, _ in runs.most_common(1):
             self.catalog = self.catalog.copy(run=run)
-        for _, header, _ in self._new:
+        for _, header, *_ in self._new:
             if header and header.abandons:
                 self._redo_rollback(header)
 
@@ -204,7 +224,7 @@ class Scan:
             self.catalog.roll_back(header.follows, names)
 
     def _learn_from(self, found: _Found) -> None:
-        (file, header, bests), catalog, step = found, self.catalog, found.file.step or 0
+        (file, header, bests, scores), catalog, step = found, self.catalog, found.file.step or 0
         if file.name not in catalog.files:
             return
         ours = header is not None and header.run == catalog.run
@@ -221,7 +241,7 @@ class Scan:
         elif not header:
             # In another program's best file, the stored best score belongs to that step.
             own = bests.keys() & self._metrics_named_by(file.name, step)
-            catalog.add_scores(step, {metric: bests[metric] for metric in own})
+            catalog.add_scores(step, {**scores, **{metric: bests[metric] for metric in own}})
 
     def _metrics_named_by(self, name: str, step: int) -> set[str]:
         tracks = self._policy.named_tracks()

@@ -18,17 +18,14 @@ from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import as_step
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.directory import Directory
-from ckptreg._run.position import lineage_of
+from ckptreg._run.position import Lineage, lineage_of
 from ckptreg._session import resuming, saving
 from ckptreg._session.background import Background
-from ckptreg._session.incremental import note_start
+from ckptreg._session.entries import check_extra
+from ckptreg._session.folders import Staging
 from ckptreg._session.job import Job
-from ckptreg._session.payload import check_state
 from ckptreg._session.preemption import Cadence
 from ckptreg._session.resuming import Request, Resumed
-from ckptreg._state import divergence
-from ckptreg._state.live import LiveState
-from ckptreg._state.snapshot import Snapshotter
 from ckptreg._storage.sources import Source, StorageOptions, store_at
 
 
@@ -43,6 +40,7 @@ class Checkpointer:
         directory: A path, or an fsspec URL such as ``s3://bucket/run``.
         state: Names to objects with ``state_dict`` and ``load_state_dict``, or to
             ``torch.Generator``s. ``"model"`` is the main weights. None values are left out.
+            It may be empty if a framework writes all the files, with ``save_folder``.
         plugins: Names, ``{"type": name, **options}`` mappings or instances.
         layout: The files' names, if not the plugins' or the default.
         background: Return from ``save`` once the state is copied, and write on a thread.
@@ -89,14 +87,20 @@ class Checkpointer:
     ) -> None:
         policy, store = Policy.of(plugins, layout), store_at(directory, storage_options)
         store.patience = lock_timeout
-        live = LiveState(state, policy.plugins)
-        lineage = lineage_of(live.main_object())
+        live = snapshotter = None
+        if not isinstance(state, Mapping) or state:  # With an empty state, torch is not imported.
+            from ckptreg._state.live import LiveState
+            from ckptreg._state.snapshot import Snapshotter
+
+            live, snapshotter = LiveState(state, policy.plugins), background and Snapshotter()
+        lineage = lineage_of(live.main_object()) if live else Lineage()
         self._job = job = Job(
             Directory(store, policy, adopt=adopt, take_over=self._give_way, lineage=lineage),
             live,
             Background(str(store.locate())),
             Cadence(preemption, every_minutes),
-            Snapshotter() if background else None,
+            background,
+            snapshotter or None,
             storage_options,
             distributed,
             timeout,
@@ -105,11 +109,16 @@ class Checkpointer:
         )
         self._closed: CheckpointError | None = None
         self._lock, self._is_saving = threading.RLock(), False
-        check_state(job)
-        for module in live.modules.values() if check_finite else ():
-            divergence.remember_start(module)
+        if live:
+            from ckptreg._session.incremental import note_start
+            from ckptreg._session.payload import check_state
+            from ckptreg._state import divergence
+
+            check_state(job)
+            for module in live.modules.values() if check_finite else ():
+                divergence.remember_start(module)
         job.background.join_all()
-        if not (lineage.saves or lineage.start):
+        if live and not (lineage.saves or lineage.start):
             note_start(job, is_new_run=True)
         job.cadence.listen()
         weakref.finalize(self, job.cadence.close)  # Or its handlers would swallow signals.
@@ -225,26 +234,66 @@ class Checkpointer:
         Example:
             >>> ckpt.save(epoch, metrics={"accuracy": 0.81}, extra={"seed": 0})
         """
+        if self._job.live is None:
+            raise ConfigError(
+                "state is empty, so save() has nothing to store. Give it the model at least, as in "
+                "{'model': model}, or have a framework write the files with save_folder()."
+            )
+        with self._saving("save"):
+            saved = saving.save(self._job, step, metrics, extra, only_if_best=only_if_best)
+        return self._stop_if_asked(step, saved)
+
+    @contextmanager
+    def save_folder(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> Iterator[Path]:
+        """Have a framework write the checkpoint of ``step``, as files in a folder.
+
+        When the block ends, the folder is checksummed, synced and published in one step, with any
+        state. An exception or a kill leaves no checkpoint. The files must be complete by then.
+
+        Args:
+            step: The step that has just been trained.
+            metrics: Its scores, by name.
+            extra: Anything else to store, in the folder's manifest.
+
+        Returns:
+            A context manager that gives an empty local folder, the same on all ranks.
+
+        Raises:
+            ConfigError: The folder is still empty, or holds a link.
+            Preempted: A signal has asked the job to stop. The step is safely saved.
+            StorageError: The disk or the server refused. Earlier checkpoints are intact.
+            DirectoryBusyError: Another writer has the directory.
+
+        Example:
+            >>> with ckpt.save_folder(step, metrics={"loss": 0.1}) as path:
+            ...     accelerator.save_state(path)
+        """
         job = self._job
-        with self._turn():
-            self._refuse_inside_save("save")
-            if job.cadence.signal and job.ranks.size == 1 and not self._closed:
-                job.background.join()  # An earlier write's error must not cost the last save.
-            else:
-                self._check_open()
-            try:
-                self._is_saving = True
-                checkpoint, signal = saving.save(
-                    job, step, metrics, extra, only_if_best=only_if_best
+        with self._saving("save_folder"):
+            if job.incremental:
+                raise ConfigError(
+                    "save_folder() cannot share a framework's files between checkpoints. Leave out "
+                    "incremental=True."
                 )
-            finally:
-                self._is_saving = job.is_gathering = False
-            if signal:
-                logger.info("Stopping after step %d, on signal %d", step, signal)
-                job.cadence.answer()
-                self.close()
-                raise Preempted(as_step(step), signal)
-            return checkpoint
+            check_extra(job, extra)
+            folder, job.is_gathering = Staging(job, as_step(step)), True
+            try:
+                try:
+                    yield folder.path
+                except BaseException:
+                    job.ranks.give_up()  # The others may be waiting in the framework's own barrier.
+                    raise
+                saved = saving.save(job, step, metrics, extra, only_if_best=False, folder=folder)
+            except BaseException:
+                job.background.join()
+                folder.discard()
+                raise
+        self._stop_if_asked(step, saved)
 
     def record_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Add scores to a saved step, and update the best files and retention.
@@ -324,6 +373,29 @@ class Checkpointer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextmanager
+    def _saving(self, call: str) -> Iterator[None]:
+        job = self._job
+        with self._turn():
+            self._refuse_inside_save(call)
+            if job.cadence.signal and job.ranks.size == 1 and not self._closed:
+                job.background.join()  # An earlier write's error must not cost the last save.
+            else:
+                self._check_open()
+            try:
+                self._is_saving = True
+                yield
+            finally:
+                self._is_saving = job.is_gathering = False
+
+    def _stop_if_asked(self, step: int, saved: saving.Saved) -> Checkpoint | None:
+        if saved.signal:
+            logger.info("Stopping after step %d, on signal %d", step, saved.signal)
+            self._job.cadence.answer()
+            self.close()
+            raise Preempted(as_step(step), saved.signal)
+        return saved.checkpoint
 
     def _resume(self, request: Request) -> Resumed:
         with self._changing():

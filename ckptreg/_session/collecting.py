@@ -31,16 +31,20 @@ from ckptreg._storage.store import TEMPORARY, Ready
 
 @contextmanager
 def collected(
-    job: Job, ranks: Ranks, draft: Draft, payload: Payload
+    job: Job, ranks: Ranks, draft: Draft, payload: Payload, folder: str | None = None
 ) -> Iterator[Callable[[], Ready]]:
-    """Put a checkpoint together on all ranks. Gives a function with which rank 0 encodes it."""
+    """Put a checkpoint together on all ranks. Gives a function with which rank 0 encodes it.
+
+    ``folder`` is the staging folder of a sealed checkpoint, whose manifest this becomes.
+    """
     encode_file = partial(incremental.encode, job)
     if payload.holdings is None:
         yield lambda: Ready(encode_file({**payload.entries, KEY: payload.header(draft).dump()}))
         return
-    collection = _Collection(job, ranks, draft, payload)
+    collection = _Collection(job, ranks, draft, payload, folder)
     try:
-        job.ranks_were_alike &= collection.collect(expect_replicas=payload.expect_replicas)
+        replicas = payload.expect_replicas and not folder
+        job.ranks_were_alike &= collection.collect(expect_replicas=replicas)
         yield collection.encode
     except Exception:
         try:
@@ -53,7 +57,9 @@ def collected(
 class _Collection:
     """One save's state on all ranks. Every rank calls ``collect``, and rank 0 then ``encode``."""
 
-    def __init__(self, job: Job, ranks: Ranks, draft: Draft, payload: Payload) -> None:
+    def __init__(
+        self, job: Job, ranks: Ranks, draft: Draft, payload: Payload, folder: str | None
+    ) -> None:
         assert payload.holdings is not None
         self._job, store = job, job.directory.store
         self._ranks, self._store, self._header = ranks, store, payload.header(draft)
@@ -61,7 +67,8 @@ class _Collection:
         # An object store takes the parts under their final name, unless that would mix them up
         # with an older checkpoint.
         name, save_id = draft.file.name, draft.header.id
-        self._staging = store.staging(name, save_id) if draft.name_is_free else TEMPORARY + save_id
+        own = store.staging(name, save_id) if draft.name_is_free else TEMPORARY + save_id
+        self._staging = folder or own
         self._hidden = self._staging != name
         self._received: dict[Key, Any] = {}
         self._places: dict[Key, Place] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ckptreg._errors import ConfigError
 from ckptreg._run.catalog import Catalog
@@ -13,9 +13,13 @@ from ckptreg._run.directory import Directory
 from ckptreg._session.background import Background
 from ckptreg._session.preemption import Cadence
 from ckptreg._session.ranks import Ranks, current
-from ckptreg._state.live import LiveState
-from ckptreg._state.snapshot import Snapshotter
 from ckptreg._storage.sources import StorageOptions
+
+if TYPE_CHECKING:  # These import torch, which a run with an empty state does without.
+    from torch import nn
+
+    from ckptreg._state.live import LiveState
+    from ckptreg._state.snapshot import Snapshotter
 
 T = TypeVar("T")
 
@@ -41,15 +45,20 @@ class Job:
     """One process's part in a training run.
 
     Attributes:
-        snapshotter: Copies the state for a background save. None if saves are in the foreground.
+        live: The caller's state, or None if that is empty.
+        in_background: Whether saves are written on a thread.
+        snapshotter: Copies the state for such a save.
         is_gathering: Whether a save has been drafted, and is now taking the live state.
         ranks_were_alike: Whether all ranks held the same large tensors at the last save.
+        trainers_own: The names of state that a trainer loads by itself, which may be skipped.
+        trainers_model: The model that such a trainer stores, which is watched for divergence.
     """
 
     directory: Directory
-    state: LiveState
+    live: LiveState | None
     background: Background
     cadence: Cadence
+    in_background: bool
     snapshotter: Snapshotter | None
     storage_options: StorageOptions
     distributed: bool
@@ -59,6 +68,13 @@ class Job:
     translator: Translator | None = None
     is_gathering: bool = False
     ranks_were_alike: bool = True
+    trainers_own: tuple[str, ...] = ()
+    trainers_model: nn.Module | None = None
+
+    @property
+    def state(self) -> LiveState:
+        assert self.live is not None, "Only a save or a resume with state asks for it."
+        return self.live
 
     @property
     def ranks(self) -> Ranks:

@@ -22,7 +22,7 @@ from ckptreg._session.selecting import selected
 from ckptreg._session.uniting import per_rank_of, unite
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
-from ckptreg._storage.sources import Source, StorageOptions, open_source
+from ckptreg._storage.sources import Source, StorageOptions, open_model
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def open_weights(
     if isinstance(source, Mapping):
         contents = Contents(Blob.of(b"", name or "the given state dict"), "memory", source)
     else:
-        contents = open_source(selected(source, options), options)
+        contents = open_model(selected(source, options), options)
     with contents:
         yield Opened(contents, layout or Layout())
 

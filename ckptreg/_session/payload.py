@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, PluginError, listing
+from ckptreg._errors import ConfigError, listing
 from ckptreg._formats.stored import map_leaves
 from ckptreg._formats.tensors import memory_key
 from ckptreg._policy.scores import entry_path, put_entry, write_bests
@@ -17,6 +17,7 @@ from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY, Header
 from ckptreg._secrets import scrub_data
 from ckptreg._session.comparing import DESCRIBED, PLUGINS, STATE, Holdings
+from ckptreg._session.entries import Marks, bookkeeping_keys, reserved_keys
 from ckptreg._session.incremental import refuse_sharded
 from ckptreg._session.job import Job
 from ckptreg._session.ranks import Ranks, world_size
@@ -44,15 +45,10 @@ class Payload:
 
     entries: dict[str, Any] = field(default_factory=dict)
     described: dict[str, Any] = field(default_factory=dict)
-    marks: list[str] = field(default_factory=list)
+    marks: Marks = field(default_factory=Marks)
     watched: list[divergence.Watched] = field(default_factory=list)
     holdings: Holdings | None = None
     expect_replicas: bool = False
-
-    def mark(self, reason: str) -> None:
-        if not isinstance(reason, str) or not reason:
-            raise PluginError(f"mark takes the reason as text, not {reason!r}.")
-        self.marks.append(reason)
 
     def reason_to_mark(self) -> str | None:
         """Why the checkpoint is unfit to resume, if it is. This reads the model's tensors."""
@@ -76,18 +72,10 @@ def check_state(job: Job) -> None:
         refuse_fsdp1(name, module)
     if job.incremental:
         refuse_sharded(sharded=job.state.is_sharded())
-    layout, own = job.directory.policy.layout, _bookkeeping_keys(job)
+    layout, own = job.directory.policy.layout, bookkeeping_keys(job)
     keys = [layout.keys.get(name, name) for name in job.state.objects]
     if clashes := [key for key in keys if key in own or keys.count(key) > 1]:
         raise ConfigError(f"The name {clashes[0]!r} is taken in the file; rename it in state.")
-
-
-def check_extra(job: Job, extra: Mapping[str, Any] | None) -> None:
-    if extra is not None and not isinstance(extra, Mapping):
-        raise ConfigError(f"extra must be a mapping, not a {type(extra).__name__}.")
-    reserved = {*_reserved_keys(job), *job.state.objects}
-    if taken := [name for name in extra or () if name in reserved]:
-        raise ConfigError(f"extra cannot have {listing(taken)}: the checkpoint uses that name.")
 
 
 def gather(job: Job, ranks: Ranks, draft: Draft, extra: Mapping[str, Any]) -> Payload:
@@ -128,13 +116,18 @@ def _fill(
     write_bests(named, policy.tracks, history, step)
     if policy.plugins.implements("on_save"):
         policy.plugins.hook.on_save(
-            payload=named, checkpoint=draft.checkpoint, history=history, mark=payload.mark
+            payload=named, checkpoint=draft.checkpoint, history=history, mark=payload.marks.add
         )
         named = flattener.payload(named)
     plugins = flattener.payload(
         {name: plugin.state_dict() for name, plugin in live.plugins.items()}
     )
     payload.watched = divergence.watched(live.modules if job.check_finite else {}, named)
+    if job.check_finite and job.trainers_model is not None:
+        # Checked now, since these are the live tensors, which a background save does not copy.
+        payload.marks += filter(
+            None, [divergence.diverged(divergence.watched_live(job.trainers_model))]
+        )
     sharded = flattener.sharded or describer.sharded
     if many_ranks or sharded:
         payload.holdings = _holdings(job, named, plugins, description, step)
@@ -193,25 +186,11 @@ def _in_file_terms(job: Job, payload: dict[str, Any], step: int) -> dict[str, An
         )
     entries = {layout.keys.get(name, name): value for name, value in payload.items()}
     if KEY in entries or layout.step_key in entries or len(entries) < len(payload):
-        taken = _reserved_keys(job) & payload.keys() - job.state.objects.keys()
+        taken = reserved_keys(job) & payload.keys() - job.state.objects.keys()
         raise ConfigError(f"A plugin has put a reserved name in the payload: {listing(taken)}.")
     if layout.step_key:
         put_entry(entries, layout.step_key, step)
     return entries
-
-
-def _bookkeeping_keys(job: Job) -> set[Any]:
-    """The file's keys for the header, the step and the best scores."""
-    policy = job.directory.policy
-    entries = [entry for track in policy.tracks for entry in track.entries]
-    entries += [policy.layout.step_key] if policy.layout.step_key else []
-    # A nested entry shares its top-level key with whatever else is in there.
-    return {KEY, *(entry for entry in entries if len(entry_path(entry)) == 1)}
-
-
-def _reserved_keys(job: Job) -> set[Any]:
-    keys = job.directory.policy.layout.keys
-    return {*_bookkeeping_keys(job), *keys, *keys.values()}
 
 
 def _buffer_keys(module: nn.Module, stored: Any) -> set[str]:

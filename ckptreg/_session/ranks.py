@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import pickle
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakKeyDictionary
-
-import torch.distributed as dist
 
 from ckptreg import _errors
 from ckptreg._errors import CheckpointError, ConfigError, warn
-from ckptreg._session.channel import Channel, UnreachableError
+
+if TYPE_CHECKING:
+    from ckptreg._session.channel import Channel, UnreachableError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -54,9 +55,13 @@ class Ranks:
         """The same ranks, for a series of steps that may run beside other calls, on any thread."""
         return self
 
+    def give_up(self) -> None:
+        """Have the other ranks raise in their next step, without waiting for them to reach it."""
+
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    dist = sys.modules.get("torch.distributed")  # Without torch there is no process group.
+    return dist.get_world_size() if dist and dist.is_available() and dist.is_initialized() else 1
 
 
 def current(*, distributed: bool, timeout: float) -> Ranks:
@@ -64,6 +69,7 @@ def current(*, distributed: bool, timeout: float) -> Ranks:
         return Ranks()
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise ConfigError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    dist = sys.modules["torch.distributed"]
     world = _WORLDS.setdefault(dist.group.WORLD, _World(dist.get_rank(), dist.get_world_size()))
     return _Connected(world, min(timeout, _LONGEST_TIMEOUT))
 
@@ -119,6 +125,10 @@ class _Connected(Ranks):
     def apart(self, name: str) -> Ranks:
         return _Connected(self._world, self._timeout, name)
 
+    def give_up(self) -> None:
+        if self._world.channel:
+            self._world.channel.close()
+
     def agree(self, topic: str, local: Callable[[], T], lead: Callable[[list[T]], R]) -> R:
         causes: list[BaseException] = []  # This rank's own error, raised once the others know it.
 
@@ -159,6 +169,8 @@ class _Connected(Ranks):
     @contextmanager
     def _talking(self, topic: str) -> Iterator[Channel]:
         """The channel, which is closed if the exchange ends halfway. The other ranks see that."""
+        from ckptreg._session.channel import Channel, UnreachableError  # It imports torch.
+
         world, channel = self._world, self._fixed or self._world.channel
         try:
             if channel is None or (channel.is_closed and not self._fixed):

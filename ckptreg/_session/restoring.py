@@ -11,9 +11,10 @@ from ckptreg._errors import MismatchError, listing, logger, suggestion, warn
 from ckptreg._policy.plan import ResumePlan
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED, LoadReport
+from ckptreg._run.position import lineage_of
 from ckptreg._session.opened import Opened
 from ckptreg._session.optimizer_load import OptimizerLoad
-from ckptreg._state import rng, schedules
+from ckptreg._state import divergence, rng, schedules
 from ckptreg._state.casts import check_casts
 from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
@@ -166,6 +167,16 @@ class Restoration(Transaction):
     def report(self) -> LoadReport:
         return replace(super().report(), source=self.file.name, skipped=dict(self.plan.skipped))
 
+    def note_origin(self) -> None:
+        """Remember where the model comes from, for any ``Checkpointer`` that saves it."""
+        file, state, header = self.file, self._state, self.file.header
+        save = (self.plan.step, header.id if header else None)
+        lineage = lineage_of(state.main_object())
+        lineage.start_from(save, _left_out(file, state, self.report()))
+        lineage.start = header.state.get("start", {}) if header else {}
+        if not (header and header.mark):
+            divergence.remember_loaded((state.modules[name] for name in self.modules), file.name)
+
     def extra(self, hidden: Collection[Any]) -> dict[str, Any]:
         """The file's entries that are neither state nor bookkeeping."""
         taken = {*hidden, *self._used, *self._state.objects, *self.file.described.get("names", ())}
@@ -185,6 +196,16 @@ class Restoration(Transaction):
     def _skip_with_warning(self, name: str, why: str) -> None:
         self.plan.skip(name, why)
         warn(f"{name!r} was not resumed from {self.file.name}: {why}.")
+
+
+def _left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:
+    """The state in a file that the run goes on without, so that later files will lack it."""
+    entries = {name: file.entries.get(name) for name in file.described.get("names", ())}
+    entries.update(file.header.plugins if file.header else {})
+    empty = (name for name, held in entries.items() if isinstance(held, Mapping) and not held)
+    stored = sorted({name for name, held in entries.items() if held is not None} - set(empty))
+    live = {*state.objects, *state.plugins} - report.skipped.keys()
+    return [name for name in stored if name not in live] + report.unexpected
 
 
 def _naming(state: LiveState, loads: Mapping[str, ModuleLoad]) -> Naming:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptreg._errors import (
     ConfigError,
@@ -24,18 +24,27 @@ from ckptreg._policy.report import LoadReport
 from ckptreg._policy.scores import read_bests
 from ckptreg._run import finding
 from ckptreg._run.catalog import File
-from ckptreg._run.position import lineage_of
-from ckptreg._session.incremental import note_start
+from ckptreg._run.header import Header
+from ckptreg._session import folders
+from ckptreg._session.entries import stateful_plugins
 from ckptreg._session.job import Job
-from ckptreg._session.opened import Opened, open_weights
-from ckptreg._session.restoring import RNG, Restoration, plan_restoration
 from ckptreg._session.selecting import selected
-from ckptreg._state import divergence
-from ckptreg._state.edits import Choice
-from ckptreg._state.live import LiveState
-from ckptreg._state.modules import ModuleLoad, check_min_coverage
-from ckptreg._state.transaction import Transaction
-from ckptreg._storage.sources import Source, as_text, is_url, open_in, open_source
+from ckptreg._session.stateless import PlainFile, PlainRestoration
+from ckptreg._storage.hub import is_on_hub
+from ckptreg._storage.sources import (
+    Source,
+    as_text,
+    is_download,
+    is_url,
+    open_in,
+    open_source,
+    split,
+)
+
+# These import torch, which a run with an empty state does without. So they are imported on use.
+if TYPE_CHECKING:
+    from ckptreg._session.restoring import Restoration
+    from ckptreg._state.edits import Choice
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,8 @@ class Resumed:
 
     Attributes:
         next_step: The step to go on with.
-        path: The checkpoint that was loaded. None after a warm or a fresh start.
+        path: The checkpoint that was loaded. None after a warm or a fresh start. A folder from
+            ``save_folder`` has been verified, and one at a URL copied to this machine until exit.
         step: That checkpoint's step.
         metrics: Its metrics.
         extra: What its save was given as ``extra``.
@@ -63,7 +73,10 @@ class Resumed:
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of ``Checkpointer.resume``. With ``pin``, the next save pins the source."""
+    """The arguments of ``Checkpointer.resume``. With ``pin``, the next save pins the source.
+
+    ``verified`` says that the source is a folder whose files a trainer has checked and loaded.
+    """
 
     source: Source | None = None
     init_from: Source | Mapping[str, Source] | None = None
@@ -73,12 +86,13 @@ class Request:
     min_coverage: float | None = None
     settings: Choice = None
     pin: bool = True
+    verified: bool = False
 
 
 class _Checked(NamedTuple):
     """A file that has been read, and found to fit. ``bests`` are for one from another directory."""
 
-    restoration: Restoration
+    restoration: Restoration | PlainRestoration
     extra: dict[str, Any]
     bests: dict[str, float] | None
 
@@ -88,8 +102,9 @@ def resume(job: Job, request: Request) -> Resumed:
     if request.source is not None:
         request = replace(request, source=_select(job, request.source))
     directory, ranks, source = job.directory, job.ranks, request.source
-    warm_sources = _check_request(job.state, request)
-    job.state.note_settings("resume")
+    warm_sources = _check_request(job, request)
+    if job.live:
+        job.live.note_settings("resume")
     find = finding.newest_to_resume if source is None else partial(finding.named, source=source)
     vanished = None
     while True:
@@ -98,11 +113,12 @@ def resume(job: Job, request: Request) -> Resumed:
         if listed is None and source is None:
             directory.resumed_at(None)
             started = _warm_start(job, request, warm_sources)
-            note_start(job, is_new_run=bool(warm_sources) or not directory.position.lineage.saves)
+            _note_start(job, is_new_run=bool(warm_sources) or not directory.position.lineage.saves)
             return started
         try:
             # 2. Every rank reads and verifies it, calls `remap_keys` and `on_resume`, and checks
             # that it fits. Nothing has changed so far.
+            folder = None if request.verified else _fetch_folder(job, request, listed)
             checked = ranks.together("resume.check", partial(_check, job, request, listed))
             # 3. All the objects take their state, or none does.
             checked.restoration.apply(partial(ranks.together, "resume.attempt"))
@@ -122,39 +138,52 @@ def resume(job: Job, request: Request) -> Resumed:
     restoration, extra, bests = checked
     plan, report = restoration.plan, restoration.report()
     directory.resumed_at(plan.step, inherited=bests, pin=bool(source and listed and request.pin))
-    note_origin(job.state, restoration)
-    note_start(job, is_new_run=False)
+    restoration.note_origin()
+    _note_start(job, is_new_run=False)
     if listed:
         job.on_rank_zero("resume.repair", directory.repair)
     logger.info("Resumed step %s from %s", plan.step, report)
     if listed and source is None and ranks.rank == 0:
         finding.warn_of_fallback(directory, listed)
-    path = directory.store.locate(listed.name) if listed else _path_of(source)
+    path = folder or (directory.store.locate(listed.name) if listed else _path_of(source))
     edits = tuple(restoration.edits)
     return Resumed(plan.next_step, path, plan.step, plan.metrics, extra, report, edits)
 
 
-def _check_request(state: LiveState, request: Request) -> dict[str, Source]:
+def _check_request(job: Job, request: Request) -> dict[str, Source]:
     """Refuse wrong arguments, also those that this start will not use. Gives ``init_from``."""
-    check_min_coverage(request.min_coverage)
+    modules, objects = (job.live.modules, job.live.objects) if job.live else ({}, {})
+    if request.min_coverage is not None:
+        from ckptreg._state.modules import check_min_coverage
+
+        check_min_coverage(request.min_coverage)
     # The adapters pass "edited": the new settings win where the file records the old ones.
     if request.settings not in (None, "new", "stored", "edited"):
         raise ConfigError(f"settings must be 'new' or 'stored', not {request.settings!r}.")
-    names = [*state.objects, *state.plugins, RNG]
+    names = [*objects, *job.trainers_own, *stateful_plugins(job), "rng"]
     for name in request.skip:
         if name not in names:
             raise ConfigError(f"skip has {name!r}, but state does not. {suggestion(name, names)}")
     sources = {} if request.init_from is None else request.init_from
     if not isinstance(sources, Mapping):
-        sources = {next(iter(state.modules)) if len(state.modules) == 1 else "model": sources}
+        sources = {next(iter(modules)) if len(modules) == 1 else "model": sources}
     for name, source in sources.items():
         as_text(source)
-        if name not in state.modules:
+        if name not in modules:
             raise ConfigError(
                 f"init_from is for {name!r}, which is not a module in state. "
-                f"{suggestion(name, state.modules)} Give it as {{name: source}}."
+                f"{suggestion(name, modules)} Give it as {{name: source}}."
             )
     return dict(sources)
+
+
+def _fetch_folder(job: Job, request: Request, listed: File | None) -> Path | None:
+    """If the checkpoint is a framework's folder, verify that and give a local path to it."""
+    if listed:
+        return folders.fetch(job, job.directory.store, listed.name) if listed.folder else None
+    if is_download(source := str(_path_of(request.source))) or is_on_hub(source):
+        return None
+    return folders.fetch(job, *split(source, job.storage_options))
 
 
 def _check(job: Job, request: Request, listed: File | None) -> _Checked:
@@ -163,27 +192,29 @@ def _check(job: Job, request: Request, listed: File | None) -> _Checked:
         contents = open_in(directory.store, listed.name, folder=listed.folder)
         step_in_name = listed.step
     else:
-        contents = open_source(_path_of(request.source), job.storage_options)
+        contents = open_source(_path_of(request.source), job.storage_options, whole=True)
         match = policy.layout.match(os.path.basename(_path_of(request.source)))
         step_in_name = match.step if match else None
     with contents:
+        bests = None if listed else read_bests(contents.data, policy.tracks)
+        plan_after = partial(_plan_after, job, request, bests)
+        if job.live is None:
+            plain = PlainFile(contents)
+            plan = plan_after(plain.header, plain.header.step if plain.header else step_in_name)
+            stateless = PlainRestoration(job, plain, plan)
+            return _Checked(stateless, stateless.extra(), bests)
+        from ckptreg._session.opened import Opened
+        from ckptreg._session.restoring import plan_restoration
+
         file = Opened(contents, policy.layout, job.ranks.rank)
         step = file.step(step_in_name)
         if job.translator or not job.state.is_sharded():
             file.read_all(job.translator)
-        bests = None if listed else read_bests(contents.data, policy.tracks)
-        metrics, history = dict(file.header.metrics if file.header else {}), directory.history
-        if bests is not None:
-            history = History(scores={step or 0: metrics}, inherited={step or 0: bests})
-        elif step is not None and (checkpoint := history.at(step)):
-            metrics.update(checkpoint.metrics)
-        plan = first_plan(job.state, policy, step, request.skip)
-        plan.metrics, plan.history = metrics, history
         restoration = plan_restoration(
             file,
             job.state,
             policy.plugins,
-            plan,
+            plan := plan_after(file.header, step),
             world_size=job.ranks.size,
             strict=request.strict,
             settings=request.settings,
@@ -197,12 +228,30 @@ def _check(job: Job, request: Request, listed: File | None) -> _Checked:
 
 
 def first_plan(
-    state: LiveState, policy: Policy, step: int | None, skip: Iterable[str]
+    names: Iterable[str], policy: Policy, step: int | None, skip: Iterable[str]
 ) -> ResumePlan:
     """The plan to go on after ``step``, which ``on_resume`` may then edit."""
     next_step = policy.layout.first_step if step is None else step + 1
     skipped = dict.fromkeys(skip, "as the caller asked")
-    return ResumePlan(next_step, step=step, names=tuple(state.objects), skipped=skipped)
+    return ResumePlan(next_step, step=step, names=tuple(names), skipped=skipped)
+
+
+def _plan_after(
+    job: Job,
+    request: Request,
+    bests: dict[str, float] | None,
+    header: Header | None,
+    step: int | None,
+) -> ResumePlan:
+    """The first plan, with the checkpoint's scores and the run's history."""
+    names = [*(job.live.objects if job.live else ()), *job.trainers_own]
+    plan = first_plan(names, job.directory.policy, step, request.skip)
+    plan.metrics, plan.history = dict(header.metrics if header else {}), job.directory.history
+    if bests is not None:
+        plan.history = History(scores={step or 0: plan.metrics}, inherited={step or 0: bests})
+    elif step is not None and (checkpoint := plan.history.at(step)):
+        plan.metrics.update(checkpoint.metrics)
+    return plan
 
 
 def _select(job: Job, source: Source) -> Source:
@@ -214,9 +263,15 @@ def _select(job: Job, source: Source) -> Source:
 
 def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Resumed:
     """Start at the first step, with any weights that ``init_from`` gives."""
-    policy, modules, keys = job.directory.policy, job.state.modules, request.init_key
+    policy, keys = job.directory.policy, request.init_key
     if not sources:
         return Resumed(policy.layout.first_step)
+    from ckptreg._session.opened import open_weights
+    from ckptreg._state import divergence
+    from ckptreg._state.modules import ModuleLoad
+    from ckptreg._state.transaction import Transaction
+
+    modules = job.state.modules
     sources = {name: _select(job, s) for name, s in sources.items() if name not in request.skip}
     transaction = Transaction()
 
@@ -245,25 +300,11 @@ def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Re
     return Resumed(policy.layout.first_step, report=report)
 
 
-def note_origin(state: LiveState, restoration: Restoration) -> None:
-    """Remember which checkpoint a live model comes from, for any ``Checkpointer`` that saves it."""
-    file, report, header = restoration.file, restoration.report(), restoration.file.header
-    save = (restoration.plan.step, header.id if header else None)
-    lineage = lineage_of(state.main_object())
-    lineage.start_from(save, _left_out(file, state, report))
-    lineage.start = header.state.get("start", {}) if header else {}
-    if not (header and header.mark):
-        divergence.remember_loaded((state.modules[name] for name in restoration.modules), file.name)
+def _note_start(job: Job, *, is_new_run: bool) -> None:
+    if job.live:
+        from ckptreg._session.incremental import note_start
 
-
-def _left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:
-    """The state in a file that the run goes on without, so that later files will lack it."""
-    entries = {name: file.entries.get(name) for name in file.described.get("names", ())}
-    entries.update(file.header.plugins if file.header else {})
-    empty = (name for name, held in entries.items() if isinstance(held, Mapping) and not held)
-    stored = sorted({name for name, held in entries.items() if held is not None} - set(empty))
-    live = {*state.objects, *state.plugins} - report.skipped.keys()
-    return [name for name in stored if name not in live] + report.unexpected
+        note_start(job, is_new_run=is_new_run)
 
 
 def _path_of(source: Any) -> Path | str:

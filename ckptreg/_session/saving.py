@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptreg._errors import ConfigError, logger
 from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.scores import as_metrics, as_step, mistyped_metric, warn_if_unranked
 from ckptreg._run.directory import Directory
 from ckptreg._run.draft import Draft, draft_marked, draft_save
-from ckptreg._session.collecting import collected
+from ckptreg._session.entries import check_extra
+from ckptreg._session.folders import Staging
 from ckptreg._session.job import Address, Job, check_one_directory
-from ckptreg._session.payload import check_extra, gather
+from ckptreg._session.ranks import Ranks
+from ckptreg._session.stateless import PlainPayload
+from ckptreg._storage.store import Ready
+
+if TYPE_CHECKING:
+    from ckptreg._session.payload import Payload
 
 _STEP_IS_SAVED = "The step is saved: correct the plugin's metric option and resume."
 
@@ -48,8 +55,12 @@ def save(
     extra: Mapping[str, Any] | None,
     *,
     only_if_best: bool,
+    folder: Staging | None = None,
 ) -> Saved:
-    """Save one step. Every rank runs this, and an error on any rank is raised on all."""
+    """Save one step. Every rank runs this, and an error on any rank is raised on all.
+
+    ``folder`` holds the files that a framework has just written. The state becomes its manifest.
+    """
     directory = job.directory
 
     def check_call() -> _Call:
@@ -67,15 +78,15 @@ def save(
         return Saved(None, None)
 
     # 2. Every rank takes its state and calls `on_save`. A background save also copies the state.
-    payload = gather(job, ranks, draft, extra or {})
+    payload = _gather(job, ranks, draft, extra or {})
     job.is_gathering = False
 
     def write() -> Checkpoint:
         # 3. A diverged model, or a plugin's word, marks the checkpoint. That may rename it.
         marked = ranks.agree("save.mark", payload.reason_to_mark, partial(_mark, directory, draft))
         final = marked or draft
-        # 4. The ranks put the file's content together. A single rank has nothing to do here.
-        with collected(job, ranks, final, payload) as encode:
+        # 4. The ranks seal any folder, and put the file's content together.
+        with _put_together(job, ranks, final, payload, folder) as encode:
             # 5. Rank 0 stores it, after any tensors that it shares with other checkpoints. Then it
             # updates the latest and best names, calls `after_save` and prunes.
             stored = job.on_rank_zero(
@@ -90,7 +101,7 @@ def save(
     resumable = draft.file.role == "numbered"
     if resumable:
         job.cadence.restart()
-    if job.snapshotter and not signal:
+    if job.in_background and not signal:
         job.background.start(write)
         return Saved(draft.checkpoint, None)
     checkpoint = write()
@@ -128,6 +139,37 @@ def _plan(
     optional = only_if_best and bool(tracks) and not (signal or problem)
     draft = draft_save(directory.files, directory.position, step, scores, only_if_best=optional)
     return _Plan(draft, signal, problem)
+
+
+def _gather(
+    job: Job, ranks: Ranks, draft: Draft, extra: Mapping[str, Any]
+) -> Payload | PlainPayload:
+    if job.live is None:
+        return ranks.together("save.gather", lambda: PlainPayload(job, draft, extra))
+    from ckptreg._session.payload import gather  # It imports torch.
+
+    return gather(job, ranks, draft, extra)
+
+
+@contextmanager
+def _put_together(
+    job: Job, ranks: Ranks, draft: Draft, payload: Payload | PlainPayload, folder: Staging | None
+) -> Iterator[Callable[[], Ready]]:
+    """Gives the function with which rank 0 makes the checkpoint ready to be published."""
+    try:
+        if folder:
+            payload.described["files"] = folder.seal(ranks)
+        if isinstance(payload, PlainPayload):
+            assert folder is not None
+            yield lambda: folder.ready(payload.encode(draft))
+            return
+        from ckptreg._session.collecting import collected  # It imports torch.
+
+        with collected(job, ranks, draft, payload, folder.name if folder else None) as encode:
+            yield (lambda: folder.ready(encode().encoded)) if folder else encode
+    finally:
+        if folder:
+            folder.discard()
 
 
 def _mark(directory: Directory, draft: Draft, reasons: list[str | None]) -> Draft | None:

@@ -9,7 +9,7 @@ from ckptreg._policy.policy import Policy
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._session.opened import Opened
 from ckptreg._session.restoring import plan_restoration
-from ckptreg._session.resuming import first_plan, note_origin
+from ckptreg._session.resuming import first_plan
 from ckptreg._state import divergence
 from ckptreg._state.live import LiveState
 from ckptreg._storage.sources import Source, open_source
@@ -33,10 +33,10 @@ def resume_file(
         divergence.remember_start(module)
     with open_source(source) as contents:
         file = Opened(contents, policy.layout, rank=0)
-        plan = first_plan(state, policy, file.step(None), skip)
+        plan = first_plan(state.objects, policy, file.step(None), skip)
         file.read_all(None)
         restoration = plan_restoration(
             file, state, policy.plugins, plan, world_size=1, strict=strict, settings="edited"
         )
     restoration.apply()
-    note_origin(state, restoration)
+    restoration.note_origin()

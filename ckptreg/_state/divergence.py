@@ -81,6 +81,11 @@ def watched(modules: Mapping[str, nn.Module], payload: Mapping[str, Any]) -> lis
     return found
 
 
+def watched_live(module: nn.Module) -> list[Watched]:
+    """The same for a model that a trainer stores by itself. Its own tensors are looked at."""
+    return watched({"model": module}, {"model": dict(_learned(module))})
+
+
 def diverged(modules: Iterable[Watched]) -> str | None:
     """The reason to mark a checkpoint that holds these tensors, if there is one."""
     spoiled = [

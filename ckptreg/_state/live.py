@@ -26,7 +26,7 @@ class LiveState:
             name: _stateful(name, value) for name, value in state.items() if value is not None
         }
         if not self.objects:
-            raise ConfigError("state is empty. Give it the model at least: {'model': model}.")
+            raise ConfigError("state has nothing but None. Give it the model: {'model': model}.")
         self.modules = {n: v for n, v in self.objects.items() if isinstance(v, nn.Module)}
         rest = {n: v for n, v in self.objects.items() if n not in self.modules}
         self.optimizers = {n: v for n, v in rest.items() if optimizers.groups_of(v) is not None}

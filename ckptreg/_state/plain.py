@@ -23,7 +23,7 @@ import torch
 
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError
-from ckptreg._formats.encoding import EmptyBytes
+from ckptreg._formats.encoding import AsPickled, EmptyBytes
 from ckptreg._formats.stored import Inert, StoredTensor
 from ckptreg._state.objects import attributes_of, class_name, is_wrapper_tensor, take_apart
 from ckptreg._state.shards import is_sharded
@@ -79,7 +79,7 @@ class Flattener:
 
     def plain(self, value: Any, path: Path) -> Any:
         kind = type(value)
-        if kind in _SAME or kind is EmptyBytes or kind is StoredTensor:
+        if kind in _SAME or kind in (EmptyBytes, StoredTensor, AsPickled):
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)

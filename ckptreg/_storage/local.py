@@ -16,6 +16,7 @@ from typing import Any
 
 from ckptreg._errors import CheckpointError, InUseError, StorageError, tolerating
 from ckptreg._formats.blob import Blob
+from ckptreg._formats.sharded import are_all_ours
 from ckptreg._storage import ring
 from ckptreg._storage.lease import Lease
 from ckptreg._storage.lock import NO_SUCH_FEATURE, DirectoryLock
@@ -126,14 +127,25 @@ class LocalStore(Store):
 
     def move(self, name: str, new: str, *, folder: bool) -> None:
         if folder and self.locate(new).exists():  # A folder cannot be renamed over another.
-            super().move(name, new, folder=True)
-        else:
-            self.move_file(name, new)
+            if are_all_ours(self.list(name)):
+                super().move(name, new, folder=True)
+                return
+            self.delete(new)
+        self.move_file(name, new)
 
     def copy_file(self, name: str, new: str) -> None:
         if not name.startswith(TEMPORARY):
             return super().copy_file(name, new)
         return self.move_file(name, new)  # Nobody will miss the original.
+
+    def sync(self, name: str) -> None:
+        """Make durable a file or a folder that another program has written."""
+        with self._doing("sync", name):
+            if self.is_folder(name):
+                return _sync_folder(self.locate(name))
+            # Windows syncs only a file that is open for writing.
+            with self.locate(name).open("r+b" if sys.platform == "win32" else "rb") as file:
+                return _sync(file.fileno())
 
     def staging(self, name: str, save_id: str) -> str:
         return TEMPORARY + save_id

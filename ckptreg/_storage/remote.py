@@ -20,10 +20,10 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from ckptreg._errors import CheckpointError, ConfigError, NotFoundError, StorageError, logger
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.limits import MalformedError
-from ckptreg._formats.sharded import MANIFEST
+from ckptreg._formats.sharded import MANIFEST, are_all_ours
 from ckptreg._secrets import scrub
 from ckptreg._storage.lease import Lease
-from ckptreg._storage.store import TEMPORARY, Item, Store, temporary_name
+from ckptreg._storage.store import TEMPORARY, UNFINISHED, Item, Store, temporary_name
 
 T = TypeVar("T")
 
@@ -150,7 +150,11 @@ class RemoteStore(Store):
         if self._renames:
             self._remove(_old(name))
         parts = self.list(name)
-        for part in sorted(parts, key=lambda part: part != MANIFEST):
+        # A kill must not leave what looks like another program's folder, which is never cleared.
+        if not (are_all_ours(parts) or UNFINISHED in parts or name.startswith(TEMPORARY)):
+            self._mark_unfinished(name)
+            parts[UNFINISHED] = Item(0)
+        for part in sorted(parts, key=lambda part: (part != MANIFEST, part == UNFINISHED)):
             (self.delete if parts[part].folder else self._remove)(f"{name}/{part}")
         if not parts or self._protocols.isdisjoint({"s3", "oss"}):  # Those have no real folders.
             self._remove(name)

@@ -10,13 +10,13 @@ from contextlib import closing, suppress
 from typing import Any
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
-from ckptreg._formats import dcp, detect, pretrained, sharded, shared
+from ckptreg._formats import dcp, detect, pretrained, sealed, sharded, shared, trainer_folder
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents, reading
 from ckptreg._formats.zip_frames import SEAL_SIZE
 from ckptreg._storage.hub import is_on_hub, open_on_hub
 from ckptreg._storage.local import LocalStore
-from ckptreg._storage.store import Store
+from ckptreg._storage.store import UNFINISHED, Store
 
 Source = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -68,8 +68,11 @@ def split(source: Source, options: StorageOptions = None) -> tuple[Store, str]:
     return store_at(folder or ".", options), name
 
 
-def open_source(source: Source, options: StorageOptions = None) -> Contents:
-    """Parse the checkpoint at a path or a URL, leaving its tensors in the file."""
+def open_source(source: Source, options: StorageOptions = None, *, whole: bool = False) -> Contents:
+    """Parse the checkpoint at a path or a URL, leaving its tensors in the file.
+
+    A folder from transformers' Trainer gives its weights, or with ``whole`` all its files.
+    """
     if is_download(as_text(source)):
         from ckptreg._storage.download import open_url
 
@@ -89,7 +92,8 @@ def open_source(source: Source, options: StorageOptions = None) -> Contents:
 
     if _is_plain_dcp(names):
         return dcp.parse(folder, names, open_file)
-    if sharded.MANIFEST not in names and not sharded.has_parts(names):
+    is_trainers = whole and trainer_folder.is_one(name, names)
+    if sharded.MANIFEST not in names and not (sharded.has_parts(names) or is_trainers):
         if contents := pretrained.open_folder(folder, open_file):
             return contents
         # torch's archives hold one folder, so unzipping may have put that inside another.
@@ -105,18 +109,52 @@ def open_source(source: Source, options: StorageOptions = None) -> Contents:
     return open_in(store, name, folder=True)
 
 
+def open_model(source: Source, options: StorageOptions = None) -> Contents:
+    """As ``open_source``, for a caller that wants weights.
+
+    Unless a sealed folder's manifest has a module, those are in the framework's files. Each of
+    them is checked against the manifest as it is opened.
+    """
+    manifest = open_source(source, options)
+    if manifest.format != sealed.FORMAT or sealed.has_modules(manifest):
+        return manifest
+    store, name = split(source, options)
+
+    def open_file(file: str) -> Blob:
+        with reading(manifest.name):
+            for _ in manifest.folder[file].chunks() if file in manifest.folder else ():
+                pass
+        return store.open(f"{name}/{file}")
+
+    with manifest:
+        if weights := pretrained.open_folder(manifest.name, open_file):
+            return weights
+    raise NotFoundError(
+        f"{manifest.name} has no weights under a usual name. Name a file in it; it has "
+        f"{listing(manifest.folder)}."
+    )
+
+
 def open_in(store: Store, name: str, *, folder: bool) -> Contents:
     if not folder:
         return with_shared_tensors(detect.parse(store.open(name)), store, name)
+    where = str(store.locate(name))
+
+    def open_file(file: str) -> Blob:
+        return store.open(f"{name}/{file}")
+
     try:
-        manifest = detect.parse(store.open(f"{name}/{sharded.MANIFEST}"))
+        manifest = detect.parse(open_file(sharded.MANIFEST))
     except NotFoundError as error:
-        if sharded.MANIFEST not in (names := store.list(name)) and sharded.has_parts(names):
-            if _is_plain_dcp(names):
-                raise ConfigError(_not_of_a_run(store, name)) from None
-            raise no_manifest(store, name) from error
-        raise
-    return sharded.assemble(manifest, str(store.locate(name)), lambda p: store.open(f"{name}/{p}"))
+        names = store.list(name)
+        if not names or sharded.MANIFEST in names or UNFINISHED in names:
+            raise  # A writer is at work on it, or has removed it.
+        if _is_plain_dcp(names):
+            raise ConfigError(_not_of_a_run(store, name)) from None
+        if trainer_folder.is_one(name, names):
+            return trainer_folder.parse(where, store.walk(name), open_file)
+        raise no_manifest(store, name) from error
+    return sealed.with_files(sharded.assemble(manifest, where, open_file), open_file)
 
 
 def with_shared_tensors(

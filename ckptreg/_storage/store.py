@@ -13,13 +13,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptreg._errors import StorageError
 from ckptreg._formats.blob import Blob
-from ckptreg._formats.sharded import MANIFEST
+from ckptreg._formats.sharded import MANIFEST, are_all_ours
 
 if TYPE_CHECKING:
     from ckptreg._formats.encoding import Encoded
 
 LOCK = ".ckptreg.lock"
 TEMPORARY = ".ckptreg-tmp-"
+# In a folder that is being filled or emptied in place. Without a manifest, that is a leftover.
+UNFINISHED = ".ckptreg-unfinished"
+# Before the name of a sealed folder while another takes its place. It counts until that is whole.
+REPLACED = ".ckptreg-replaced-"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +43,18 @@ class Ready(NamedTuple):
         staging: The name of what has been written already: a folder's parts, or the whole file.
         parts: The names of a folder's parts.
         metadata: The description of those parts for ``torch.distributed.checkpoint``.
+        sealed: For a sealed folder, the one on this machine that the framework has written into.
     """
 
     encoded: Encoded | None
     staging: str | None = None
     parts: Collection[str] = ()
     metadata: bytes | None = None
+    sealed: Store | None = None
 
     @property
     def is_folder(self) -> bool:
-        return bool(self.encoded and self.staging)
+        return bool(self.sealed or (self.encoded and self.staging))
 
 
 class Store(ABC):
@@ -125,8 +131,10 @@ class Store(ABC):
 
     def publish(self, name: str, ready: Ready) -> None:
         """Make a checkpoint appear under a name, whole."""
-        encoded, staging, parts, metadata = ready
-        if encoded is None:
+        encoded, staging, parts, metadata, sealed = ready
+        if sealed:
+            self._publish_sealed(name, str(staging), parts, sealed)
+        elif encoded is None:
             self.move_file(str(staging), name)
         elif staging is None:
             self.write(name, encoded, encoded.size_hint)
@@ -148,8 +156,22 @@ class Store(ABC):
                         raise StorageError.of(f"Could not read {blob.name}", error) from error
         raise AssertionError("The last try returns or raises.")
 
+    def walk(self, folder: str = "") -> dict[str, int]:
+        """The size of each file in and below a folder, by its path there."""
+        sizes = {}
+        for name, item in self.list(folder).items():
+            if not item.folder:
+                sizes[name] = item.size
+            elif item.target is None:  # A link to a folder could lead in a circle.
+                inside = self.walk(f"{folder}/{name}".lstrip("/"))
+                sizes |= {f"{name}/{path}": size for path, size in inside.items()}
+        return sizes
+
     def copy_file(self, name: str, new: str) -> None:
-        with closing(self.open(name)) as blob:
+        self.copy_from(self, name, new)
+
+    def copy_from(self, source: Store, name: str, new: str) -> None:
+        with closing(source.open(name)) as blob:
             self.write(new, blob.chunks(0, blob.size), blob.size)
 
     def copy(self, name: str, new: str, *, folder: bool) -> None:
@@ -168,11 +190,48 @@ class Store(ABC):
             self.delete(name)
 
     def _transfer(self, name: str, new: str, carry: Callable[[str, str], None]) -> None:
-        """Fill one folder from another. Parts are named for their save, so none is overwritten."""
-        parts = self.list(name)
+        """Fill one folder from another."""
+        parts = self.walk(name)
+        if not are_all_ours(parts):
+            self._fill(new, parts, lambda part: carry(f"{name}/{part}", f"{new}/{part}"))
+            return
+        # Shards are named for their save, so the old checkpoint is whole until its manifest goes.
         for part in sorted(parts, key=lambda part: part == MANIFEST):
             carry(f"{name}/{part}", f"{new}/{part}")
         self._keep_only(new, parts)
+
+    def _fill(self, folder: str, parts: Iterable[str], carry: Callable[[str], None]) -> None:
+        """Replace a folder with another program's files, whose names repeat from save to save."""
+        self.delete(folder)
+        self._mark_unfinished(folder)
+        for part in sorted({*parts} - {UNFINISHED}, key=lambda part: (part == MANIFEST, part)):
+            carry(part)
+        self.delete(f"{folder}/{UNFINISHED}")
+
+    def _mark_unfinished(self, folder: str) -> None:
+        self.write(f"{folder}/{UNFINISHED}", [b"ckptreg was filling or emptying this folder.\n"])
+
+    def _publish_sealed(self, name: str, staging: str, parts: Iterable[str], local: Store) -> None:
+        """No store can swap two folders in one step, so an old one steps aside for the moment."""
+        old = REPLACED + name if "/" not in name and self.list(name) else None
+        if old:
+            self.delete(old)
+            self.move(name, old, folder=True)
+        if local.locate() == self.locate(staging):
+            self.delete(name)
+            self.move_file(staging, name)
+        else:
+            here = local.walk()
+
+            def carry(part: str) -> None:
+                if part in here:
+                    self.copy_from(local, part, f"{name}/{part}")
+                else:  # A rank on another node has uploaded it.
+                    self.copy_file(f"{staging}/{part}", f"{name}/{part}")
+
+            self._fill(name, [*parts, *self.walk(staging)], carry)
+        if old:
+            self.delete(old)
 
     def _keep_only(self, folder: str, parts: Iterable[str]) -> None:
         """Remove the parts that an earlier save of the same name left in a folder."""

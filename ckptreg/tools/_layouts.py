@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError
+from ckptreg._formats import trainer_folder
 from ckptreg._policy.history import Track
 from ckptreg._policy.layout import Layout
+from ckptreg._policy.lightning_layout import with_stock_names
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.registry import Plugins
 from ckptreg._run.header import KEY
 from ckptreg._run.index import INDEX, read_index, track_of
 from ckptreg._storage.sources import open_in
 from ckptreg._storage.store import Item, Store
-from ckptreg.tools._folders import SUFFIXES
+from ckptreg.tools._folders import SUFFIXES, has_trainers_folders
 from ckptreg.tools._origins import MM_BESTS, origin_of
 from ckptreg.tools._series import layout_of, series_in
 
@@ -30,18 +32,22 @@ def policy_for(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Pol
     """
     index = read_index(store) if INDEX in items else None
     if index and (names := index.policy.get("names")):
-        found = Policy(plugins, Layout(**names["layout"]), [*map(track_of, names["tracks"])])
+        layout = with_stock_names(Layout(**names["layout"]))
+        found = Policy(plugins, layout, [*map(track_of, names["tracks"])])
         found.origin = "ckptreg"
     else:
         found = _guess(store, items, plugins)
+        # As in a run, a trainer's layout outranks one that a plugin offers.
         offered = any(getattr(plugin, "layout", None) for plugin in plugins.by_name.values())
-        if offered and found.origin not in _TRAINERS:  # As in a run, a trainer's outranks theirs.
+        if offered and found.origin not in (*_TRAINERS, trainer_folder.FORMAT):
             found = replace(found, layout=plugins.layout(), tracks=[])
     return replace(found, tracks=[*found.tracks, *plugins.tracks()])
 
 
 def _guess(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
     """Go by the files' names, and by the entries of one of them."""
+    if has_trainers_folders(store, items):
+        return _of_transformers(store, items, plugins)
     series = next(iter(series_in(items)), [])
     guess = layout_of(series) if series else None
     numbered = guess and guess.numbered
@@ -68,6 +74,22 @@ def _guess(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
         best_omits=("optimizer",),
     )
     return Policy(plugins, layout, [Track("score", entries=MM_BESTS, keep=False)], name)
+
+
+def _of_transformers(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
+    """The policy of a directory of ``checkpoint-N`` folders, which keeps the Trainer's own best."""
+    layout = Layout(trainer_folder.NAME, latest=None, best=None)
+    steps = {name: m.step for name in items if items[name].folder and (m := layout.match(name))}
+    policy = Policy(plugins, layout, [], trainer_folder.FORMAT)
+    for name in sorted(steps, key=lambda name: -(steps[name] or 0)):
+        try:
+            with open_in(store, name, folder=True) as contents:
+                if best := trainer_folder.best_metric_in(contents):
+                    policy.tracks.append(Track(*best))
+                break
+        except (CorruptCheckpointError, NotFoundError):
+            continue  # The scan that follows reports it.
+    return policy
 
 
 def _sample(store: Store, items: Mapping[str, Item], series: list[str]) -> Any:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
+from ckptreg._formats.contents import Contents
 from ckptreg._formats.pretrained import is_index
-from ckptreg._formats.sharded import has_parts
+from ckptreg._formats.sharded import MANIFEST, has_parts
 from ckptreg._formats.shared import FOLDER as SHARED
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.header import header_of
@@ -33,6 +34,7 @@ from ckptreg._storage.store import Item, Store
 from ckptreg.tools._folders import (
     SHARD,
     has_checkpoint_name,
+    has_trainers_folders,
     in_natural_order,
     shards_in,
     starts_as_checkpoint,
@@ -151,11 +153,11 @@ def _checks_any(jobs: list[_Job]) -> bool:
 def _in_folder(folder: str, options: StorageOptions) -> Iterator[_Job]:
     store = store_at(folder, options)
     items = store.list()
-    if has_parts(items):
-        yield _Job(folder, sum(item.size for item in items.values()))
+    if MANIFEST in items or has_parts(items):
+        yield _Job(folder, sum(store.walk().values()))
         return
     ours = INDEX in items or any(i.folder and has_checkpoint_name(n) for n, i in items.items())
-    run = open_run(folder, (), options) if ours else None
+    run = open_run(folder, (), options) if ours or has_trainers_folders(store, items) else None
     for name in sorted(items, key=in_natural_order):
         item, path = items[name], f"{folder.rstrip('/')}/{name}"
         if name.startswith(".") or item.target in items or (run and name in run.scan.leftovers):
@@ -169,6 +171,9 @@ def _in_folder(folder: str, options: StorageOptions) -> Iterator[_Job]:
             if in_run or (not item.folder and _is_checkpoint(store, name, item)):
                 yield _Job(path, size_of(store, name, item), None if item.target else folder)
             elif item.folder:
+                # The Trainer's folder may be unfinished although each file in it is sound.
+                if run and (file := run.catalog.files.get(name)) and file.damage:
+                    yield _settled(path, "damaged", file.damage)
                 yield from _in_subfolder(store, name, item, path, options)
             else:
                 yield _settled(path, "skipped")
@@ -238,7 +243,7 @@ def _check(
         if _is_index(job.source):
             _check_index(job.source, options)
             return Verification(path, "unverified")
-        with open_source(job.source, options) as contents:
+        with open_source(job.source, options, whole=True) as contents:
             header_of(contents)
             contents.verify(advance, shared)
             shared.update(contents.references.files if contents.references else ())
@@ -246,7 +251,7 @@ def _check(
             if finite:
                 from ckptreg.tools._tensors import non_finite
 
-                counts = non_finite(contents)
+                counts = non_finite(contents) | _non_finite_in_files(job.source, contents, options)
     except CheckpointError as error:
         if job.run and isinstance(error, NotFoundError):
             return None  # A live run has pruned or replaced it since the listing.
@@ -255,6 +260,18 @@ def _check(
     if counts:
         return Verification(path, "non-finite", f"{path} holds NaN or Inf.", counts)
     return Verification(path, "ok" if contents.checksummed else "unverified", None, counts)
+
+
+def _non_finite_in_files(source: str, folder: Contents, options: StorageOptions) -> dict[str, int]:
+    """The counts for a framework's own files, each key after its file's name."""
+    from ckptreg.tools._tensors import non_finite
+
+    counts: dict[str, int] = {}
+    for path in (path for path, file in folder.folder.items() if file.size):
+        if starts_as_checkpoint(store := store_at(source, options), path):
+            with open_in(store, path, folder=False) as contents:
+                counts |= {f"{path}:{key}": count for key, count in non_finite(contents).items()}
+    return counts
 
 
 def _check_index(source: str, options: StorageOptions) -> None:

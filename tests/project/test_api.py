@@ -77,7 +77,7 @@ def missing_sections(value):
 
 def test_the_manual_shows_every_public_name():
     names = [name for name, _ in (*public_api(), *exported(DROP_INS))]
-    names += [*HOOKS, "MMEngineHook", "MMCVHook"]
+    names += [*HOOKS, "MMEngineHook", "MMCVHook", "LightningCallback", "TransformersCallback"]
     names += [point.name for point in distribution("ckptreg").entry_points]
     shown = words_shown_as_code()
     assert [name for name in names if name.rpartition(".")[2] not in shown] == []

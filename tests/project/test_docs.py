@@ -15,7 +15,7 @@ ARCHITECTURE = ROOT / "docs" / "architecture.md"
 
 
 def examples(page):
-    pattern = r"^(<!-- not run -->\n)?```python\n(.*?)^```"
+    pattern = r"^(<!-- (?:not run|run by make test-trainers) -->\n)?```python\n(.*?)^```"
     found = re.findall(pattern, page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
     return [(code, not skipped) for skipped, code in found]
 

@@ -143,7 +143,7 @@ def test_what_cannot_be_saved_is_named_and_changes_nothing(arguments, message, t
     ("state", "message"),
     [
         (torch.nn.Linear(1, 1), "must map names"),
-        ({}, "empty"),
+        ({"model": None}, "nothing but None"),
         ({"model": torch.nn.Linear(1, 1).state_dict()}, "not its state dict"),
         ({"ckptreg": Attributes()}, "is taken"),
     ],

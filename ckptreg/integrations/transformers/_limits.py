@@ -1,0 +1,73 @@
+"""What plugins cannot do here, since the Trainer writes and loads its own files. It is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ckptreg._errors import PluginError, listing
+from ckptreg._formats.stored import map_leaves
+from ckptreg._policy.report import LoadReport
+from ckptreg._state.plain import Flattener
+
+TRAINERS_OWN = ("model", "optimizer", "scheduler")
+
+
+class ReadOnlyState:
+    """Shows the Trainer's state to ``on_save``, and then takes it out of the manifest."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, Any] = {}
+
+    def show(self, **objects: Any) -> dict[str, Any]:
+        """The objects' state, to be given to a save as ``extra``."""
+        states = {name: value.state_dict() for name, value in objects.items() if value is not None}
+        self._shown = Flattener(states).payload(states)
+        return self._shown
+
+    def outgoing(self, entries: dict[str, Any]) -> None:
+        shown, self._shown = self._shown, {}
+        for name, before in shown.items():
+            if _identities(entries.pop(name, None)) != _identities(before):
+                raise PluginError(
+                    f"A plugin's on_save has changed {name!r}, which transformers' Trainer writes "
+                    "by itself. Here a plugin can read that, add entries and mark. Nothing was "
+                    "saved."
+                )
+
+    def incoming(self, entries: dict[str, Any]) -> None:
+        """There is nothing to undo."""
+
+
+def refuse_skips(report: LoadReport) -> None:
+    for name in report.skipped.keys() & TRAINERS_OWN:
+        raise PluginError(
+            f"A plugin's on_resume skips {name!r} ({report.skipped[name]}), but transformers' "
+            "Trainer loads that by itself. Leave the plugin out, or start anew with init_from."
+        )
+
+
+def refuse_remapping(report: LoadReport) -> None:
+    if edits := list(_edits(report)):
+        raise PluginError(
+            f"Plugins edit the weights on a resume ({listing(edits, 3)}), but transformers' "
+            "Trainer loads those by itself. Limit them to warm starts, or start anew with "
+            "init_from."
+        )
+
+
+def _edits(report: LoadReport) -> Iterator[str]:
+    return (f"{entry.plugin} edits {entry.key}" for entry in report.entries if entry.plugin)
+
+
+def _identities(data: Any) -> Any:
+    """Nested data in a form that compares equal only if no value in it has been replaced."""
+
+    def identity(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return repr(value)
+        return id(value) if type(value) is torch.Tensor else (value.dtype, value.shape)
+
+    return map_leaves(data, identity)

@@ -1,0 +1,44 @@
+"""Make good the Trainer's own load of weights, which only warns of the keys that it misses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ckptreg._errors import MismatchError, listing
+from ckptreg._formats import pretrained
+from ckptreg._state.wrappers import Unwrapped
+from ckptreg._storage.local import LocalStore
+
+
+def finish_load(
+    model: nn.Module, folder: str, inspect: Callable[[Mapping[str, Any]], None] | None = None
+) -> None:
+    """Load what the Trainer has not, or raise. ``inspect`` is first shown the stored weights.
+
+    Some models, such as ViT, have other keys on disk than in memory. Only ``from_pretrained``
+    converts them, so the Trainer would go on with those layers untrained.
+    """
+    if (contents := pretrained.open_folder(folder, LocalStore(folder).open)) is None:
+        return  # They are several adapters, each in a folder of its own.
+    with contents:
+        if inspect:
+            inspect(contents.data)
+    bare = Unwrapped(model).module
+    if contents.adapter_config is not None or not (
+        missed := contents.data.keys() - {*bare.state_dict(), *model.state_dict()}
+    ):
+        return
+    if isinstance(bare, PreTrainedModel):
+        options = {"config": bare.config, "dtype": bare.dtype, "output_loading_info": True}
+        converted, outcome = type(bare).from_pretrained(folder, **options)
+        if not (missed := {*outcome["unexpected_keys"], *outcome["missing_keys"]}):
+            bare.load_state_dict(converted.state_dict())
+            return
+    raise MismatchError(
+        f"{folder} and the model differ in {listing(sorted(missed), 3)}, so the Trainer has loaded "
+        "only a part of it. Build the model as that run did, or start anew with init_from."
+    )

@@ -1,0 +1,84 @@
+"""All that ckptreg uses of the Trainer's private parts. The tests fail when one of them moves.
+
+No public event comes just before the Trainer writes a checkpoint or loads the best one, and no
+event is given the Trainer itself.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from ckptreg._errors import ConfigError
+
+_METHODS = ("_save_checkpoint", "_get_output_dir", "_push_from_checkpoint", "_load_best_model")
+
+
+class RunningTrainer:
+    """The Trainer whose ``train`` is calling the callback.
+
+    Attributes:
+        source: The checkpoint that it was given to resume from, if any.
+        is_sharded: Whether DeepSpeed or FSDP loads the weights, from files of its own.
+    """
+
+    def __init__(self) -> None:
+        frame = inspect.currentframe()
+        while frame and not (
+            isinstance(frame.f_locals.get("self"), Trainer)
+            and "resume_from_checkpoint" in frame.f_locals
+        ):
+            frame = frame.f_back
+        if frame is None or not all(hasattr(Trainer, name) for name in _METHODS):
+            raise ConfigError(
+                "TransformersCallback does not know how this Trainer saves. Upgrade ckptreg, or "
+                "save with Checkpointer.save_folder."
+            )
+        self._trainer = frame.f_locals["self"]
+        self.source: str | None = frame.f_locals["resume_from_checkpoint"] or None
+        self.is_sharded = bool(self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled)
+
+    def take_over(
+        self,
+        save: Callable[[Callable[[Path], None]], Path | str | None],
+        load_best: Callable[[Callable[[], None]], None],
+    ) -> None:
+        """Have each save go through ``save``, until ``hand_back``.
+
+        That gets a function with which the Trainer writes a checkpoint into a folder, and gives
+        the checkpoint's path, unless it is marked. ``load_best`` gets the Trainer's own function
+        for that.
+        """
+        trainer = self._trainer
+        self.hand_back()
+        stock_save, stock_load = trainer._save_checkpoint, trainer._load_best_model
+
+        def save_checkpoint(*args: Any, **kwargs: Any) -> None:
+            def write(folder: Path) -> None:
+                with self._writing_into(folder):
+                    stock_save(*args, **kwargs)
+
+            if (path := save(write)) and trainer.args.push_to_hub:
+                trainer._push_from_checkpoint(str(path))
+
+        trainer._save_checkpoint = save_checkpoint
+        trainer._load_best_model = lambda: load_best(stock_load)
+
+    def hand_back(self) -> None:
+        for name in ("_save_checkpoint", "_load_best_model"):
+            vars(self._trainer).pop(name, None)
+
+    @contextmanager
+    def _writing_into(self, folder: Path) -> Iterator[None]:
+        trainer = self._trainer
+        trainer._get_output_dir = lambda trial: str(folder.parent)  # It adds `checkpoint-N`.
+        trainer._push_from_checkpoint = lambda folder: None  # The folder is about to be renamed.
+        try:
+            yield
+        finally:
+            del trainer._get_output_dir, trainer._push_from_checkpoint
