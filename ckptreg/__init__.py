@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from ckptreg._session.checkpointer import Checkpointer
     from ckptreg._session.loading import load_weights, read, read_weights, write
     from ckptreg._session.resuming import Resumed
+    from ckptreg._state.loader import ResumableLoader
     from ckptreg._state.rng import GlobalRNG
     from ckptreg.integrations.lightning import LightningCallback as LightningCallback
     from ckptreg.integrations.mmcv import MMCVHook as MMCVHook
@@ -63,6 +64,7 @@ __all__ = [
     "PluginError",
     "Preempted",
     "Purpose",
+    "ResumableLoader",
     "ResumePlan",
     "Resumed",
     "StorageError",
@@ -93,6 +95,7 @@ _LAZY = {
     "find_latest": "ckptreg._run.finding",
     "write": "ckptreg._session.loading",
     "Checkpointer": "ckptreg._session.checkpointer",
+    "ResumableLoader": "ckptreg._state.loader",
     "Resumed": "ckptreg._session.resuming",
     "load_weights": "ckptreg._session.loading",
     "read": "ckptreg._session.loading",

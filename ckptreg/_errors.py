@@ -76,7 +76,7 @@ class Preempted(SystemExit):
     """A signal asked the job to stop. Uncaught, it exits with 128 plus the signal's number.
 
     Attributes:
-        step: The last step that is safely saved, or None if there is none.
+        step: The last finished step that is safely saved, or None if there is none.
         signal: The signal's number.
     """
 

@@ -35,6 +35,11 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
             target.copy_(source, non_blocking=True)
 
 
+def forget_workers(loader: Any) -> None:
+    """Have a ``DataLoader`` with persistent workers start new ones for its next pass."""
+    loader._iterator = None
+
+
 def default_store() -> Any:
     """The key-value store through which the ranks found each other."""
     return torch.distributed.distributed_c10d._get_default_store()

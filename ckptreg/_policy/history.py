@@ -37,7 +37,8 @@ class Checkpoint:
     """One finished step. ``time`` is in seconds since the epoch, and 0 if the file has none.
 
     ``path`` is a URL string where the run directory is one. ``mark`` says why the checkpoint is
-    unfit to resume, if it is; a marked checkpoint is never in a ``History``.
+    unfit to resume, if it is; a marked checkpoint is never in a ``History``. Nor is a
+    ``temporary`` one, which was saved within its step.
     """
 
     step: int
@@ -45,6 +46,7 @@ class Checkpoint:
     time: float = 0.0
     path: Path | str = ""
     mark: str | None = None
+    temporary: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metrics", _FrozenMetrics(self.metrics))

@@ -11,7 +11,7 @@ from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import warn_if_score_stopped
-from ckptreg._run import aliases, inbox, pruning
+from ckptreg._run import aliases, inbox, pruning, temporary
 from ckptreg._run.catalog import Catalog
 from ckptreg._run.draft import Draft
 from ckptreg._run.files import Files
@@ -158,6 +158,10 @@ class Directory:
         """Write a drafted checkpoint, and then name it, tell the plugins and prune."""
         file, position = replace(draft.file, folder=ready.is_folder), self.position
         self.store.claim(self._take_over)
+        item = None if file.mark else self.scan.items.get(temporary.NAME)
+        has_temporary = temporary.make_way(self.files, item, position.lineage, file)
+        if draft.header.temporary:
+            return self._commit_temporary(draft, ready)
         self._has_saved = True
         was_diverged = any(old in position.lineage for old in self.catalog.marked_since_newest())
         with self._changing():
@@ -173,6 +177,8 @@ class Directory:
                 pruning.prune_marked(self.files, file.name)
                 self.collect_shared()
             else:
+                if has_temporary:
+                    temporary.delete(self.files)
                 self._follow_up(saved=draft.header.step)
         if not file.mark:
             warn_if_score_stopped(self.policy.tracks, self.catalog.scores, self.history)
@@ -181,6 +187,19 @@ class Directory:
             f"{draft.checkpoint.path} is marked: {file.mark}. It replaces no sound checkpoint, and "
             "a resume passes over it."
         )
+        return draft.checkpoint
+
+    def _commit_temporary(self, draft: Draft, ready: Ready) -> Checkpoint:
+        """Replace the temporary checkpoint. Nothing else in the run changes."""
+        old = self.scan.items.get(temporary.NAME)
+        if old and old.folder != ready.is_folder:  # A file and a folder cannot replace each other.
+            self.store.delete(temporary.NAME)
+        self._prepare_index_for(temporary.NAME)
+        self.position.lineage.saves.add((draft.header.finished, draft.header.id))
+        self.store.publish(temporary.NAME, ready)
+        self.catalog.remove(temporary.NAME)  # A resume may have noted the old one's damage.
+        self.files.end_change()
+        self.collect_shared()
         return draft.checkpoint
 
     def record_unsaved_metrics(self, draft: Draft) -> None:

@@ -116,6 +116,12 @@ class Files:
                 "on from the newest checkpoint, resume with no source."
             )
 
+    def set_aside(self, file: File, *, as_copy: bool) -> object:
+        """Set aside a file that is not in the catalog. Gives the folder that it is now in."""
+        carry = self.store.copy if as_copy else self.store.move
+        carry(file.name, self._aside_name(file), folder=file.folder)
+        return self._aside_path()
+
     def end_change(self) -> None:
         """Have the next change set its files aside in a folder of its own."""
         self._aside = None

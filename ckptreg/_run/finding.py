@@ -18,6 +18,7 @@ from ckptreg._formats.locate import TORCH_SUFFIXES
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.specs import PluginSpec
+from ckptreg._run import temporary
 from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, open_in, store_at
@@ -87,6 +88,10 @@ def newest_sound(directory: Directory) -> File | None:
             f"{marked[-1].mark}. To load it all the same, name it as the source. To start afresh, "
             "move it out of the directory."
         )
+    if (
+        temporary.NAME in scan.items and not scan.strays
+    ):  # The run has begun, and no step has ended.
+        return None
     if scan.strays:
         raise ConfigError(
             f"{where} has the checkpoints {listing(scan.strays)}, saved under another layout than "
@@ -116,6 +121,32 @@ def newest_to_resume(directory: Directory) -> File | None:
                 "directory."
             )
     return file
+
+
+def newest_or_temporary(directory: Directory) -> File | None:
+    """As ``newest_to_resume``, unless the run has got further in its temporary checkpoint."""
+    unreadable = directory.files.catalog.files.get(temporary.NAME)  # As the last load has found.
+    try:
+        newest, failure = newest_to_resume(directory), None
+    except CorruptCheckpointError as error:
+        newest, failure = None, error
+    file = unreadable or temporary.current(
+        directory.files, directory.scan.items.get(temporary.NAME)
+    )
+    if file and not file.damage:
+        return file
+    if failure:
+        directory.look_afresh()
+        raise failure
+    if file and not newest:
+        directory.look_afresh()
+        raise CorruptCheckpointError(
+            f"{file.damage}\nThe run has no other checkpoint. Restore it from a copy or, to start "
+            "afresh, move it out of the directory."
+        )
+    if file:
+        directory.catalog.add(file)  # For the warning. The next look forgets it.
+    return newest
 
 
 def named(directory: Directory, source: Source) -> File | None:

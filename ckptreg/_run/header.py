@@ -12,8 +12,8 @@ from ckptreg._formats.limits import MalformedError
 KEY = "ckptreg"
 FORMAT = 1
 # A checkpoint has this format only if its ranks hold different parameters or optimizer state, if it
-# refers to shared tensors, or if it is a sealed folder. A reader of format 1 would take any of them
-# for less than it is.
+# refers to shared tensors, if it is a sealed folder, or if it is temporary. A reader of format 1
+# would misread any of them.
 PER_RANK_FORMAT = 2
 
 
@@ -35,6 +35,7 @@ class Header:
     held: dict[int, str] = field(default_factory=dict)
     mark: str = ""
     retried: int | None = None
+    temporary: dict[str, Any] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)
     key_prefix: str = ""
     state: dict[str, Any] = field(default_factory=dict)
@@ -42,10 +43,15 @@ class Header:
     ranks: list[dict[str, Any] | None] = field(default_factory=list)
     files: dict[str, tuple[int, int]] = field(default_factory=dict)
 
+    @property
+    def finished(self) -> int:
+        """The last step that the state has finished."""
+        return self.step - 1 if self.temporary else self.step
+
     def dump(self) -> dict[str, Any]:
-        if self.files:
-            return {"format": PER_RANK_FORMAT, **vars(self)}
-        return {"format": FORMAT, **{k: v for k, v in vars(self).items() if k != "files"}}
+        unused = {name for name in ("files", "temporary") if not getattr(self, name)}
+        version = PER_RANK_FORMAT if self.files or self.temporary else FORMAT
+        return {"format": version, **{k: v for k, v in vars(self).items() if k not in unused}}
 
 
 def header_of(contents: Contents) -> Header | None:

@@ -178,7 +178,9 @@ class Scan:
             self.missed.update([name] if item.folder else [])
             step = listed[name].step if name in listed and match.step is None else match.step
             return _Found(replace(file, step=step, damage=str(error)), None, {})
-        if header:
+        if header and header.temporary:  # Somebody has given it the name of a finished step.
+            file = replace(file, damage=f"{self._store.locate(name)} is a temporary checkpoint.")
+        elif header:
             # A copy that somebody made under another step's name, or linked to, is theirs.
             run = header.run if match.step in (None, header.step) and not item.target else None
             file = replace(file, step=header.step, id=header.id, run=run, time=header.time)

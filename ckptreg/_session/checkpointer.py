@@ -212,6 +212,7 @@ class Checkpointer:
         extra: Mapping[str, Any] | None = None,
         *,
         only_if_best: bool = False,
+        temporary: bool = False,
     ) -> Checkpoint | None:
         """Record that ``step`` is finished.
 
@@ -222,6 +223,8 @@ class Checkpointer:
             metrics: Its scores, by name.
             extra: Anything else to store, at the file's top level.
             only_if_best: Write a file only for a new best. The scores count in any case.
+            temporary: ``step`` is only partly done, and a resume is to go on within it. The one
+                temporary checkpoint is outside the policy, and goes once a later one is stored.
 
         Returns:
             The checkpoint, or None if no file was called for.
@@ -240,8 +243,10 @@ class Checkpointer:
                 "{'model': model}, or have a framework write the files with save_folder()."
             )
         with self._saving("save"):
-            saved = saving.save(self._job, step, metrics, extra, only_if_best=only_if_best)
-        return self._stop_if_asked(step, saved)
+            saved = saving.save(
+                self._job, step, metrics, extra, only_if_best=only_if_best, temporary=temporary
+            )
+        return self._stop_if_asked(step, saved, temporary=temporary)
 
     @contextmanager
     def save_folder(
@@ -389,11 +394,16 @@ class Checkpointer:
             finally:
                 self._is_saving = job.is_gathering = False
 
-    def _stop_if_asked(self, step: int, saved: saving.Saved) -> Checkpoint | None:
+    def _stop_if_asked(
+        self, step: int, saved: saving.Saved, *, temporary: bool = False
+    ) -> Checkpoint | None:
         if saved.signal:
-            logger.info("Stopping after step %d, on signal %d", step, saved.signal)
+            logger.info("Stopping at step %d, on signal %d", step, saved.signal)
             self._job.cadence.answer()
             self.close()
+            if temporary:
+                last = self._job.directory.history.before(step)
+                raise Preempted(last.step if last else None, saved.signal)
             raise Preempted(as_step(step), saved.signal)
         return saved.checkpoint
 

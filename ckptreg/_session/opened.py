@@ -187,7 +187,7 @@ class Opened(Mapping[str, Any]):
     def step(self, named: int | None) -> int | None:
         """The step by the header, the layout's key, the file's name, or the one usual key."""
         if self.header:
-            return self.header.step
+            return self.header.finished
         with reading(self.name):
             for step in (stored_step(self.data, self._layout), named):
                 if step is not None:

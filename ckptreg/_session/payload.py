@@ -106,7 +106,7 @@ def _fill(
 ) -> bool:
     """Fill a payload from the live objects. Gives whether any of them is sharded."""
     check_state(job)  # Again, since a model is wrapped in place.
-    live, policy, step = job.state, job.directory.policy, draft.header.step
+    live, policy, step = job.state, job.directory.policy, draft.header.finished
     flattener, describer = Flattener({**live.objects, **live.plugins}), Flattener()
     state, description = live.capture(many_ranks=many_ranks)
     description = describer.payload(description)

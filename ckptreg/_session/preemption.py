@@ -23,6 +23,7 @@ class Cadence:
             raise ConfigError(f"every_minutes must be a number above 0, not {minutes!r}.")
         self._minutes, self._since, self._pid = minutes, time.monotonic(), os.getpid()
         self._closed = False
+        self.is_deferred = False  # While true, nothing is due and no save stops the job.
         self._signals = _signals(preemption)
         self._before: dict[signal.Signals, Any] = {}
         self.active = bool(self._signals or minutes)
@@ -46,6 +47,8 @@ class Cadence:
     @property
     def signal(self) -> int | None:
         """A signal that this listens for, and that has arrived."""
+        if self.is_deferred:
+            return None
         return next((int(number) for number in self._before if number in _UNANSWERED), None)
 
     def answer(self) -> None:
@@ -71,7 +74,7 @@ class Cadence:
 
     def is_due(self) -> bool:
         late = self._minutes is not None and time.monotonic() - self._since >= 60 * self._minutes
-        return late or self.signal is not None
+        return (late and not self.is_deferred) or self.signal is not None
 
     def restart(self) -> None:
         self._since = time.monotonic()

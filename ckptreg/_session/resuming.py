@@ -22,7 +22,7 @@ from ckptreg._policy.plan import ResumePlan
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.scores import read_bests
-from ckptreg._run import finding
+from ckptreg._run import finding, temporary
 from ckptreg._run.catalog import File
 from ckptreg._run.header import Header
 from ckptreg._session import folders
@@ -55,11 +55,12 @@ class Resumed:
         next_step: The step to go on with.
         path: The checkpoint that was loaded. None after a warm or a fresh start. A folder from
             ``save_folder`` has been verified, and one at a URL copied to this machine until exit.
-        step: That checkpoint's step.
+        step: The last step that it had finished.
         metrics: Its metrics.
         extra: What its save was given as ``extra``.
         report: What became of each tensor, and which parts of the state were skipped.
         edits: A sentence for each setting that differs from the stored run's and was applied.
+        temporary: Whether the checkpoint is from within ``next_step``, which is partly done.
     """
 
     next_step: int
@@ -69,6 +70,7 @@ class Resumed:
     extra: dict[str, Any] = field(default_factory=dict)
     report: LoadReport = field(default_factory=LoadReport)
     edits: tuple[str, ...] = ()
+    temporary: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def resume(job: Job, request: Request) -> Resumed:
     warm_sources = _check_request(job, request)
     if job.live:
         job.live.note_settings("resume")
-    find = finding.newest_to_resume if source is None else partial(finding.named, source=source)
+    find = finding.newest_or_temporary if source is None else partial(finding.named, source=source)
     vanished = None
     while True:
         # 1. Rank 0 picks the file. A source in another directory is not listed in this one.
@@ -140,14 +142,19 @@ def resume(job: Job, request: Request) -> Resumed:
     directory.resumed_at(plan.step, inherited=bests, pin=bool(source and listed and request.pin))
     restoration.note_origin()
     _note_start(job, is_new_run=False)
+    header = restoration.file.header
+    within_step = bool(header and header.temporary)
+    if header and within_step and (listed or header.run == directory.catalog.run):
+        temporary.restore_position(directory.position, header)
     if listed:
         job.on_rank_zero("resume.repair", directory.repair)
-    logger.info("Resumed step %s from %s", plan.step, report)
+    resumed = f"within step {plan.next_step}" if within_step else f"step {plan.step}"
+    logger.info("Resumed %s from %s", resumed, report)
     if listed and source is None and ranks.rank == 0:
         finding.warn_of_fallback(directory, listed)
     path = folder or (directory.store.locate(listed.name) if listed else _path_of(source))
     edits = tuple(restoration.edits)
-    return Resumed(plan.next_step, path, plan.step, plan.metrics, extra, report, edits)
+    return Resumed(plan.next_step, path, plan.step, plan.metrics, extra, report, edits, within_step)
 
 
 def _check_request(job: Job, request: Request) -> dict[str, Source]:
@@ -200,7 +207,7 @@ def _check(job: Job, request: Request, listed: File | None) -> _Checked:
         plan_after = partial(_plan_after, job, request, bests)
         if job.live is None:
             plain = PlainFile(contents)
-            plan = plan_after(plain.header, plain.header.step if plain.header else step_in_name)
+            plan = plan_after(plain.header, plain.header.finished if plain.header else step_in_name)
             stateless = PlainRestoration(job, plain, plan)
             return _Checked(stateless, stateless.extra(), bests)
         from ckptreg._session.opened import Opened

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptreg._errors import ConfigError, logger
+from ckptreg._errors import ConfigError, logger, warn
 from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.scores import as_metrics, as_step, mistyped_metric, warn_if_unranked
 from ckptreg._run.directory import Directory
 from ckptreg._run.draft import Draft, draft_marked, draft_save
+from ckptreg._run.temporary import draft_temporary
 from ckptreg._session.entries import check_extra
 from ckptreg._session.folders import Staging
 from ckptreg._session.job import Address, Job, check_one_directory
@@ -56,6 +58,7 @@ def save(
     *,
     only_if_best: bool,
     folder: Staging | None = None,
+    temporary: bool = False,
 ) -> Saved:
     """Save one step. Every rank runs this, and an error on any rank is raised on all.
 
@@ -64,13 +67,14 @@ def save(
     directory = job.directory
 
     def check_call() -> _Call:
-        as_metrics(metrics)
+        if (as_metrics(metrics) or only_if_best) and temporary:
+            raise ConfigError("A temporary checkpoint is not ranked, so it takes no metrics.")
         check_extra(job, extra)
         return _Call(as_step(step), job.cadence.signal, job.address)
 
     # 1. Rank 0 locks the directory, and drafts what the save will do to the run.
     job.is_gathering = True
-    plan = partial(_plan, job, metrics, only_if_best=only_if_best)
+    plan = partial(_plan, job, metrics, only_if_best=only_if_best, temporary=temporary)
     draft, signal, problem = job.ranks.agree("save", check_call, plan)
     ranks = job.ranks.apart(draft.header.id)
     if not draft.wanted:
@@ -81,10 +85,12 @@ def save(
     payload = _gather(job, ranks, draft, extra or {})
     job.is_gathering = False
 
-    def write() -> Checkpoint:
+    def write() -> Checkpoint | None:
         # 3. A diverged model, or a plugin's word, marks the checkpoint. That may rename it.
         marked = ranks.agree("save.mark", payload.reason_to_mark, partial(_mark, directory, draft))
         final = marked or draft
+        if not final.wanted:
+            return None
         # 4. The ranks seal any folder, and put the file's content together.
         with _put_together(job, ranks, final, payload, folder) as encode:
             # 5. Rank 0 stores it, after any tensors that it shares with other checkpoints. Then it
@@ -92,7 +98,7 @@ def save(
             stored = job.on_rank_zero(
                 "save.write", lambda: directory.commit(final, encode()), ranks
             )
-        logger.info("Saved step %d to %s", stored.step, stored.path)
+        logger.info("Saved %sstep %d to %s", "within " * temporary, stored.step, stored.path)
         if problem:
             raise ConfigError(f"{problem} {_STEP_IS_SAVED}")
         return stored
@@ -122,7 +128,12 @@ def record_metrics(job: Job, step: int, metrics: Mapping[str, Any]) -> None:
 
 
 def _plan(
-    job: Job, metrics: Mapping[str, Any] | None, calls: list[_Call], *, only_if_best: bool
+    job: Job,
+    metrics: Mapping[str, Any] | None,
+    calls: list[_Call],
+    *,
+    only_if_best: bool,
+    temporary: bool,
 ) -> _Plan:
     check_one_directory([call.address for call in calls])
     step, *others = sorted({call.step for call in calls})
@@ -131,6 +142,8 @@ def _plan(
     signal = next((call.signal for call in calls if call.signal), None)
     directory, tracks, scores = job.directory, job.directory.policy.tracks, as_metrics(metrics)
     directory.claim()
+    if temporary:
+        return _Plan(draft_temporary(directory.files, directory.position, step), signal, None)
     if metrics is not None and not scores:
         warn_if_unranked(tracks, step)
     earlier = History(scores=directory.catalog.scores)
@@ -178,6 +191,9 @@ def _mark(directory: Directory, draft: Draft, reasons: list[str | None]) -> Draf
     if len(set(reasons)) > 1:
         named = [f"on rank {rank}, {reason}" for rank, reason in enumerate(reasons) if reason]
         reason = "; ".join(named[:3]) + (f"; and {len(named) - 3} more ranks" if named[3:] else "")
+    if reason and draft.header.temporary:  # It would replace a sound one.
+        warn(f"No temporary checkpoint is saved in step {draft.header.step}: {reason}.")
+        return replace(draft, wanted=False)
     return (
         draft_marked(directory.files, directory.position.lineage, draft, reason) if reason else None
     )

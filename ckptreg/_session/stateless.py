@@ -110,7 +110,7 @@ class PlainRestoration:
     edits: tuple[str, ...] = ()
 
     def __init__(self, job: Job, file: PlainFile, plan: ResumePlan) -> None:
-        self._file, self.plan, self._plugins = file, plan, stateful_plugins(job)
+        self.file, self.plan, self._plugins = file, plan, stateful_plugins(job)
         self._lineage = job.directory.position.lineage
         self._step_key = job.directory.policy.layout.step_key
         job.directory.policy.plugins.hook.on_resume(payload=file, plan=plan)
@@ -129,7 +129,7 @@ class PlainRestoration:
                         plugin.load_state_dict(self._stored[name])
                     except Exception as error:
                         raise MismatchError(
-                            f"{name!r} refused its state in {self._file.name}: {error!r}. Nothing "
+                            f"{name!r} refused its state in {self.file.name}: {error!r}. Nothing "
                             f"was changed. To resume without it, pass skip=[{name!r}]."
                         ) from error
 
@@ -138,14 +138,14 @@ class PlainRestoration:
             undo.pop_all()
 
     def report(self) -> LoadReport:
-        return LoadReport(self._file.name, skipped=dict(self.plan.skipped))
+        return LoadReport(self.file.name, skipped=dict(self.plan.skipped))
 
     def extra(self) -> dict[str, Any]:
-        return {key: self._file[key] for key in self._file if key != self._step_key}
+        return {key: self.file[key] for key in self.file if key != self._step_key}
 
     def note_origin(self) -> None:
         """Remember the checkpoint, and any plugin's state in it that the run goes on without."""
-        loaded, header = self._plugins.keys() - self.plan.skipped.keys(), self._file.header
+        loaded, header = self._plugins.keys() - self.plan.skipped.keys(), self.file.header
         left_out = sorted(
             name for name, held in self._stored.items() if held and name not in loaded
         )

@@ -57,6 +57,10 @@ class TrainerCheckpointer(Checkpointer):
         """Take the model's weights, which the trainer has just loaded, as the run's first."""
         note_start(self._job, is_new_run=True)
 
+    def defer_stop(self, is_deferred: bool) -> None:
+        """While gradients are being accumulated, have nothing be due and no save stop the job."""
+        self._job.cadence.is_deferred = is_deferred
+
     def resume_as_configured(
         self, source: Source | None, *, skip: Collection[str], strict: bool, pin: bool = True
     ) -> Resumed:

@@ -16,6 +16,7 @@ from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._session.preemption import Cadence
 from ckptreg._storage.sources import Source, StorageOptions, is_url
+from ckptreg.integrations import _epochs
 from ckptreg.integrations._checkpointer import TrainerCheckpointer
 
 _ONE_OF_SEVERAL = "optimizer."
@@ -144,14 +145,17 @@ def named_optimizers(optimizer: Any) -> dict[str, Any]:
     return {"optimizer": optimizer}
 
 
-def nest_optimizers(entries: dict[str, Any]) -> None:
-    """Put several optimizers' states under one entry, as the stock hooks store them."""
+def to_stock(entries: dict[str, Any]) -> None:
+    """Put several optimizers' states under one entry, and add no entry that is not needed."""
+    if not entries.get(_epochs.ENTRY):
+        entries.pop(_epochs.ENTRY, None)
     for key in [key for key in entries if key.startswith(_ONE_OF_SEVERAL)]:
         entries.setdefault("optimizer", {})[key.removeprefix(_ONE_OF_SEVERAL)] = entries.pop(key)
 
 
-def unnest_optimizers(entries: dict[str, Any]) -> None:
-    """Undo ``nest_optimizers``."""
+def from_stock(entries: dict[str, Any]) -> None:
+    """Undo ``to_stock``."""
+    entries.setdefault(_epochs.ENTRY, {})
     stored = entries.get("optimizer")
     if isinstance(stored, Mapping) and "param_groups" not in stored:
         entries.update(named_optimizers(entries.pop("optimizer")))

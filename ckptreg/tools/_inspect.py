@@ -123,7 +123,7 @@ def inspect(
         size=_size(contents),
         checksummed=contents.checksummed,
         origin=origin,
-        step=header.step if header else _step(data, contents.name),
+        step=header.finished if header else _step(data, contents.name),
         time=header.time if header else None,
         mark=(header.mark or None) if header else None,
         scores=_recorded_scores(header, source, storage_options) if header else _scores(data),

@@ -13,6 +13,7 @@ import ckptreg
 from ckptreg._errors import logger, warn
 from ckptreg.integrations import _stock, _weights
 from ckptreg.integrations._checkpointer import TrainerCheckpointer
+from ckptreg.integrations._epochs import Generators
 from ckptreg.integrations._relay import relay_to
 from ckptreg.integrations.mmcv import _neighbours
 from ckptreg.integrations.mmcv._state import RunnerState
@@ -32,6 +33,9 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         background: Go on training once the state is copied, and write on a thread.
         incremental: Store a tensor that does not change once, and have checkpoints refer to it.
         check_finite: False to take a checkpoint as sound although the model is NaN or infinite.
+        preemption: On SIGTERM or SIGUSR1, or the signals listed, save and exit once the optimizer
+            has stepped. Within an epoch, that checkpoint is a temporary one.
+        every_minutes: Also save in that way, this long after the last save.
         storage_options: For fsspec, where ``out_dir`` or a source is a URL.
 
     Raises:
@@ -47,7 +51,7 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._options = _stock.take_options(self, but=["init_key", "preemption", "every_minutes"])
+        self._options = _stock.take_options(self, but=["init_key"])
         if self.file_client_args and self.file_client_args.get("backend") != "disk":
             raise ckptreg.ConfigError(
                 "file_client_args can only name the 'disk' backend. For other storage, give a URL "
@@ -63,7 +67,8 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
             step_key=("meta", "epoch") if self.by_epoch else None,
         )
         self._meta, self._late = meta or {}, _Late(self)
-        self._before_evaluation: dict[str, Any] | None = None  # The random generators.
+        self._before_evaluation, self._as_resumed = Generators(), Generators()
+        self._saves_within_epochs = False
         self._run: TrainerCheckpointer | None = None
 
     def before_run(self, runner: BaseRunner) -> None:
@@ -104,18 +109,21 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
 
     def _continue(self, runner: BaseRunner, resumed: ckptreg.Resumed) -> None:
         stored, done = resumed.extra["meta"], resumed.next_step - 1
-        unswapped = []
+        batches = self._state.data.position
         if self.by_epoch:
-            _neighbours.after_resume(
-                runner, stored, done, _iterations(runner, done, stored["iter"])
-            )
-            if not stored.get("ema_swapped"):
-                unswapped = _neighbours.averagers(runner, after=self)
-        else:
-            _neighbours.after_resume(runner, stored, stored["epoch"], done)
-            if not isinstance(runner, IterBasedRunner):
-                unswapped = _neighbours.averagers(runner)
-                warn(f"This runner cannot go back into epoch {runner.epoch}; it starts the next.")
+            epochs, iterations = done, _iterations(runner, done, stored["iter"] - batches) + batches
+        else:  # Such a file counts its unfinished epoch too.
+            epochs, iterations = stored["epoch"] - bool(batches), done
+        _neighbours.after_resume(runner, stored, epochs, iterations)
+        unswapped = []
+        if batches:
+            unswapped = _neighbours.averagers(runner)
+            self._as_resumed.hold()
+        elif self.by_epoch and not stored.get("ema_swapped"):
+            unswapped = _neighbours.averagers(runner, after=self)
+        elif not self.by_epoch and not isinstance(runner, IterBasedRunner):
+            unswapped = _neighbours.averagers(runner)
+            warn(f"This file has no place in epoch {runner.epoch}, so the next epoch starts.")
         # EMA hooks swap the average into the model as an epoch ends, and out as the next begins.
         # If the file is from before the first swap, training would go on from the average.
         for hook in unswapped:
@@ -124,25 +132,49 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
             warn("The optimizer starts afresh, since save_optimizer is off.")
 
     def after_train_epoch(self, runner: BaseRunner) -> None:
+        if self._run:
+            self._state.data.end_epoch()
         if self.by_epoch:
             regular = self.every_n_epochs(runner, self.interval)
-            self._step(runner, due=regular or (self.save_last and self.is_last_epoch(runner)))
+            self._step(runner, regular=regular or (self.save_last and self.is_last_epoch(runner)))
 
     def after_train_iter(self, runner: BaseRunner) -> None:
+        if self._run:
+            self._run.defer_stop(_neighbours.is_accumulating(runner))
         if not self.by_epoch:
             regular = self.every_n_iters(runner, self.interval)
-            self._step(runner, due=regular or (self.save_last and self.is_last_iter(runner)))
+            self._step(runner, regular=regular or (self.save_last and self.is_last_iter(runner)))
 
-    def _step(self, runner: BaseRunner, *, due: bool) -> None:
+    def _before_reading(self, runner: BaseRunner) -> None:
+        if not isinstance(runner, IterBasedRunner):
+            self._as_resumed.put_back()
+            data, stored = self._state.data, self._state.data.position
+            skipped = data.stand_in(runner, "data_loader", runner.epoch)
+            if self.by_epoch:
+                runner._iter += skipped - stored  # They differ with another batch size.
+
+    def _before_iteration(self, runner: BaseRunner) -> None:
+        self._state.data.step_aside()
+        if position := self._state.data.position:
+            runner._inner_iter = position - 1  # The runner counts from 0, also after a skip.
+
+    def _after_iteration(self, runner: BaseRunner) -> None:
+        self._saves_within_epochs = self.by_epoch and self._state.data.position > 0
+        if self._run and self._saves_within_epochs and self._run.due():
+            extra = {"meta": {**self._prepare_save(runner)["meta"], "iter": runner.iter + 1}}
+            self._run.save(runner.epoch + 1, extra=extra, temporary=True)
+        self._take_scores(runner)
+
+    def _step(self, runner: BaseRunner, *, regular: bool) -> None:
         if self._run is None:
             raise ckptreg.ConfigError(
                 "MMCVHook has not had its before_run call, so it cannot save. Register it before "
                 "the run begins, and start that with runner.run()."
             )
-        if due:
+        if regular or (not self._saves_within_epochs and self._run.due()):
             self._run.save(self._finished(runner), extra=self._prepare_save(runner))
         if _neighbours.evaluates(runner, by_epoch=self.by_epoch):
-            self._before_evaluation = ckptreg.GlobalRNG().state_dict()
+            self._before_evaluation.hold()
 
     def _finished(self, runner: BaseRunner) -> int:
         return int(runner.epoch if self.by_epoch else runner.iter) + 1
@@ -157,12 +189,10 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         return {"meta": meta}
 
     def _take_scores(self, runner: BaseRunner) -> None:
-        if self._run is None or self._before_evaluation is None:
-            return
         # A resume does not repeat an evaluation, so its random draws must not affect training.
-        ckptreg.GlobalRNG().load_state_dict(self._before_evaluation)
-        self._before_evaluation, extra = None, partial(self._prepare_save, runner, is_late=True)
-        self._run.record_validation(self._finished(runner), _neighbours.scores(runner), extra)
+        if self._run and self._before_evaluation.put_back():
+            extra = partial(self._prepare_save, runner, is_late=True)
+            self._run.record_validation(self._finished(runner), _neighbours.scores(runner), extra)
 
     def after_run(self, runner: BaseRunner) -> None:
         if self._run:
@@ -171,7 +201,11 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
 
 
 class _Late(Hook):  # type: ignore[misc]
-    """Loads once EMA hooks have added their buffers, and takes scores once they are there."""
+    """A second hook, for all that has to follow the other hooks.
+
+    A load needs the EMA hooks' buffers, a save within an epoch their update, and scores an
+    ``EvalHook``.
+    """
 
     def __init__(self, owner: MMCVHook) -> None:
         self._owner = owner
@@ -179,10 +213,17 @@ class _Late(Hook):  # type: ignore[misc]
     def before_run(self, runner: BaseRunner) -> None:
         self._owner._start(runner)
 
+    def before_train_epoch(self, runner: BaseRunner) -> None:
+        self._owner._before_reading(runner)
+
+    def before_train_iter(self, runner: BaseRunner) -> None:
+        self._owner._before_iteration(runner)
+
+    def after_train_iter(self, runner: BaseRunner) -> None:
+        self._owner._after_iteration(runner)
+
     def after_train_epoch(self, runner: BaseRunner) -> None:
         self._owner._take_scores(runner)
-
-    after_train_iter = after_train_epoch
 
 
 def _iterations(runner: BaseRunner, epochs: int, stored: int) -> int:

@@ -47,6 +47,13 @@ def after_resume(
             hook.loss_scaler.load_state_dict(stored["fp16"]["loss_scaler"])
 
 
+def is_accumulating(runner: BaseRunner) -> bool:
+    """Whether this iteration's gradients are still waiting for the optimizer's step."""
+    counts = (getattr(hook, "cumulative_iters", 1) for hook in runner.hooks)
+    done = runner.iter + 1
+    return done != runner.max_iters and any(done % count for count in counts)
+
+
 def evaluates(runner: BaseRunner, *, by_epoch: bool) -> bool:
     """Whether an ``EvalHook`` runs at the end of this epoch or iteration. All ranks agree."""
     hooks = (h for h in runner.hooks if isinstance(h, EvalHook) and h.by_epoch == by_epoch)

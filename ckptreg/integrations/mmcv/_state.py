@@ -11,20 +11,21 @@ from mmcv.parallel import is_module_wrapper
 from mmcv.runner import BaseRunner, CheckpointHook
 
 from ckptreg import Checkpoint, ConfigError, ResumePlan, hookimpl
-from ckptreg.integrations import _stock
+from ckptreg.integrations import _epochs, _stock
 
 
 class RunnerState:
     """The state, its ``Translator``, and a plugin that checks a file and announces a save."""
 
-    outgoing = staticmethod(_stock.nest_optimizers)
-    incoming = staticmethod(_stock.unnest_optimizers)
+    outgoing = staticmethod(_stock.to_stock)
+    incoming = staticmethod(_stock.from_stock)
 
     def __init__(self, runner: BaseRunner, hook: CheckpointHook) -> None:
         self._runner, self._hook = runner, hook
         self.model = runner.model.module if is_module_wrapper(runner.model) else runner.model
         optimizers = _stock.named_optimizers(runner.optimizer) if hook.save_optimizer else {}
-        self.objects = {"model": self.model, **optimizers}
+        self.data = _epochs.EpochData()
+        self.objects = {"model": self.model, _epochs.ENTRY: self.data, **optimizers}
 
     def meta(self, iterations: int) -> dict[str, Any]:
         runner = self._runner

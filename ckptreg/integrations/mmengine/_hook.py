@@ -17,7 +17,14 @@ from ckptreg._run.directory import Directory
 from ckptreg._storage.sources import Source, store_at
 from ckptreg.integrations import _stock
 from ckptreg.integrations._relay import relay_to
-from ckptreg.integrations.mmengine import _backends, _files, _init_cfg, _private, _sources
+from ckptreg.integrations.mmengine import (
+    _backends,
+    _files,
+    _init_cfg,
+    _private,
+    _progress,
+    _sources,
+)
 from ckptreg.integrations.mmengine._training import Training
 
 _SKIPPABLE = ("model", "optimizer", "param_schedulers", "message_hub", "ema", "rng")
@@ -36,8 +43,9 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         background: Go on training once the state is copied, and write on a thread.
         incremental: Store a tensor that does not change once, and have checkpoints refer to it.
         check_finite: False to take a checkpoint as sound although the model is NaN or infinite.
-        preemption: On SIGTERM or SIGUSR1, or the signals listed, save after this step and exit.
-        every_minutes: Also save at the first step that ends this long after the last save.
+        preemption: On SIGTERM or SIGUSR1, or the signals listed, save and exit once the optimizer
+            has stepped. Within an epoch, that checkpoint is a temporary one.
+        every_minutes: Also save in that way, this long after the last save.
         storage_options: For fsspec, where ``out_dir`` or a source is a URL.
 
     Raises:
@@ -83,6 +91,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             self._has_weights = False
             _private.take_over_loading(runner)
             runner.hooks.insert(0, self._first)  # Before others of the same priority, too.
+            runner.hooks.append(_Last(self))
 
     def load_for_training(self, runner: Runner) -> None:
         """Open the run, and resume or warm-start it unless the script has done so itself."""
@@ -139,15 +148,20 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             self._step(runner, runner.epoch + 1, regular, self.is_last_train_epoch(runner))
 
     def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
+        self._training_of(runner).after_iteration()
         if not self.by_epoch:
             regular = self.every_n_train_iters(runner, self.interval, self.save_begin)
             self._step(runner, runner.iter + 1, regular, self.is_last_train_iter(runner))
 
     def _step(self, runner: Runner, step: int, regular: bool, last: bool) -> None:
-        # The Hook may have been registered in the middle of the run.
-        self.training = training = self.training or Training(self, runner)
-        if regular or (last and self.save_last) or training.checkpointer.due():
+        training = self._training_of(runner)
+        if regular or (last and self.save_last) or training.is_due():
             training.save(step)
+
+    def _training_of(self, runner: Runner) -> Training:
+        # The Hook may have been registered in the middle of the run.
+        self.training = self.training or Training(self, runner)
+        return self.training
 
     def after_val_epoch(self, runner: Runner, metrics: Mapping[str, Any] | None = None) -> None:
         if self.training:
@@ -186,11 +200,17 @@ class _First(Hook):  # type: ignore[misc]
     def before_train_epoch(self, runner: Runner) -> None:
         if training := self._owner.training:
             training.repeat_lost_validation()
-            training.generators.put_back_for_first_batch(runner)
+            if _progress.counts_epochs(runner) and not training.data.position:
+                training.generators.put_back()  # An unbroken run has yet to call these hooks too.
 
     def before_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
         if training := self._owner.training:
-            training.generators.first_batch_has_come()
+            training.data.step_aside()
+            training.generators.put_back()  # For a custom loop that reads its data elsewhere.
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        if training := self._owner.training:
+            training.data.end_epoch()
 
     def after_train(self, runner: Runner) -> None:
         if training := self._owner.training:
@@ -205,6 +225,19 @@ class _First(Hook):  # type: ignore[misc]
         self._owner.load_for_evaluation(runner)
 
     before_val_epoch = before_test_epoch = before_test  # Some custom loops call only these.
+
+
+class _Last(Hook):  # type: ignore[misc]
+    """A third hook that runs last, so that no other hook meets the stand-in for the loader."""
+
+    priority = "LOWEST"
+
+    def __init__(self, owner: MMEngineHook) -> None:
+        self._owner = owner
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        if training := self._owner.training:
+            training.data.before_reading(training.generators.put_back)
 
 
 HOOKS.register_module(module=MMEngineHook, force=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mmengine.dataset import InfiniteSampler
@@ -92,9 +92,18 @@ def rewind(sampler: InfiniteSampler) -> None:
     sampler.indices = sampler._indices_of_rank()
 
 
-def start_loading(batches: Any) -> None:
-    """Make onedl-mmengine's lazy iterator call ``iter(dataloader)`` now."""
-    batches._ensure_iterator()
+def read_from(batches: Any, iterator: Iterator[Any]) -> None:
+    """Replace the pass over the data that a loop's ``dataloader_iterator`` is in."""
+    batches._iterator = iterator
+
+
+def passes(batches: Any) -> int:
+    """How many passes a loop's ``dataloader_iterator`` has ended."""
+    return int(batches._epoch)
+
+
+def set_passes(batches: Any, count: int) -> None:
+    batches._epoch = count
 
 
 def settle_auto(hook: CheckpointHook, metric: str) -> None:

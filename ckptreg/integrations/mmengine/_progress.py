@@ -1,28 +1,21 @@
-"""Put a loop back where it was: its counters, its order of data and the random generators."""
+"""Put a loop back where it was: its counters and its seeds."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
-from mmengine.dataset import InfiniteSampler
 from mmengine.runner import IterBasedTrainLoop, Runner
 
-from ckptreg import GlobalRNG
 from ckptreg._errors import logger
 from ckptreg._state.schedules import Position
 from ckptreg.integrations.mmengine import _private
+from ckptreg.integrations.mmengine._data import sampler_of
 
 
 def counts_epochs(runner: Runner) -> bool:
     return not isinstance(runner.train_loop, IterBasedTrainLoop)
-
-
-def sampler_of(runner: Runner) -> Any:
-    loader = runner.train_dataloader
-    return getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
 
 
 def position(runner: Runner, entries: Mapping[str, Any]) -> Position:
@@ -63,7 +56,8 @@ def _classes(metainfo: Any) -> Any:
 
 def _restore_seeds(runner: Runner, meta: Mapping[str, Any]) -> None:
     """With ``seed=None`` the loader has been built on a new seed by now."""
-    loop, sampler, randomness = runner.train_loop, sampler_of(runner), _private.randomness(runner)
+    loop, randomness = runner.train_loop, _private.randomness(runner)
+    sampler = sampler_of(loop.dataloader)
     before = runner.seed, getattr(sampler, "seed", None)
     if type(seed := meta.get("seed")) is int and seed != randomness.get("seed"):
         if randomness.get("seed") is not None:
@@ -73,15 +67,9 @@ def _restore_seeds(runner: Runner, meta: Mapping[str, Any]) -> None:
     if before[1] is not None:
         usual = runner.seed if before[1] == before[0] else before[1]
         sampler.seed = usual if meta.get("sampler_seed") is None else meta["sampler_seed"]
-    if before == (runner.seed, getattr(sampler, "seed", None)):
-        return
     seeding = getattr(loop.dataloader, "worker_init_fn", None)
     if isinstance(seeding, partial) and seeding.keywords.get("seed") == before[0]:
         loop.dataloader.worker_init_fn = partial(seeding, seed=runner.seed)
-    if isinstance(sampler, InfiniteSampler):
-        _private.rewind(sampler)
-    if not counts_epochs(runner):
-        loop.dataloader_iterator = type(loop.dataloader_iterator)(loop.dataloader)
 
 
 def validation_is_due(runner: Runner) -> bool:
@@ -102,64 +90,3 @@ def validate_again(runner: Runner) -> None:
     before = {"iter": runner.iter - 1, "epoch": runner.epoch - counts_epochs(runner)}
     runner.message_hub.update_info_dict(before)
     runner.val_loop.run()
-
-
-class Generators:
-    """The random generators as they were at one moment, to be put back once."""
-
-    def __init__(self) -> None:
-        self._state: dict[str, Any] | None = None
-        self._diverted: Any = None
-
-    def hold(self) -> None:
-        self._state = GlobalRNG().state_dict()
-
-    def put_back(self) -> None:
-        if self._state is not None:
-            GlobalRNG().load_state_dict(self._state)
-        self._state = None
-
-    def put_back_for_first_batch(self, runner: Runner) -> None:
-        """As training begins: after all that an unbroken run would not have drawn at this point."""
-        loop = runner.train_loop
-        if self._state is None:
-            return
-        if not counts_epochs(runner):
-            loop.dataloader_iterator = _Skipping(loop, self.put_back)
-            return
-        self.put_back()
-        loader = loop.dataloader
-        if getattr(loader, "persistent_workers", False) and loader.generator is None:
-            # Starting them draws a seed, which an unbroken run does in its first epoch only.
-            loader.generator = torch.Generator().set_state(torch.get_rng_state())
-            self._diverted = loader
-
-    def first_batch_has_come(self) -> None:
-        self.put_back()  # For a loop that skips no batches.
-        if self._diverted is not None:
-            self._diverted.generator, self._diverted = None, None
-
-
-class _Skipping:
-    """Stands in for a loop's batches while it skips the old ones, since no hook sees that end."""
-
-    def __init__(self, loop: Any, then: Callable[[], None]) -> None:
-        self._loop, self._batches, self._then = loop, loop.dataloader_iterator, then
-        self._left = 0 if getattr(loop, "fast_forward_on_resume", False) else loop.iter
-
-    def __next__(self) -> Any:
-        if self._left:
-            self._left -= 1
-        else:
-            self._loop.dataloader_iterator = self._batches
-            self._then()
-        return next(self._batches)
-
-    def skip_iter(self, count: int) -> None:
-        """onedl-mmengine skips all at once."""
-        self._batches.skip_iter(count)
-        _private.start_loading(self._batches)
-        self._left = 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._batches, name)

@@ -16,8 +16,8 @@ from ckptreg._errors import warn
 from ckptreg._run.header import KEY
 from ckptreg._secrets import scrub_data
 from ckptreg._state.schedules import POSITION
-from ckptreg.integrations import _stock, _weights
-from ckptreg.integrations.mmengine import _hub, _listeners, _private, _progress
+from ckptreg.integrations import _epochs, _stock, _weights
+from ckptreg.integrations.mmengine import _data, _hub, _listeners, _private, _progress
 
 
 class RunnerState:
@@ -32,9 +32,12 @@ class RunnerState:
         saved = {"optimizer": hook.save_optimizer, "param_schedulers": hook.save_param_scheduler}
         self._unsaved = [entry for entry, wanted in saved.items() if not wanted]
         self.hub = _hub.HubState(runner.message_hub, hook.options.storage_options)
+        kind = _data.EpochLoopData if _progress.counts_epochs(runner) else _data.IterationLoopData
+        self.data = kind(runner.train_loop)
         self.objects: dict[str, Any] = {
             "model": _listeners.unwrapped(runner.model),
             "message_hub": self.hub,
+            _epochs.ENTRY: self.data,
             **_stock.named_optimizers(runner.optim_wrapper),
             **_named_schedulers(runner.param_schedulers),
         }
@@ -58,7 +61,7 @@ class RunnerState:
         return any(getattr(value, "need_val_args", False) for value in self.objects.values())
 
     def outgoing(self, entries: dict[str, Any]) -> None:
-        _stock.nest_optimizers(entries)
+        _stock.to_stock(entries)
         if schedulers := self._runner.param_schedulers:
             entries["param_schedulers"] = _nested_like(schedulers, entries)
         for name in (*self._unsaved, "ema"):
@@ -80,7 +83,7 @@ class RunnerState:
             entries["message_hub"] = _hub.from_stock(entries["message_hub"])
         entries[POSITION] = position = _progress.position(self._runner, entries)
         entries["meta"]["iter"] = position.iterations
-        _stock.unnest_optimizers(entries)
+        _stock.from_stock(entries)
         entries.update(_named_schedulers(entries.pop("param_schedulers", None)))
 
     def _show_to_hooks(self, entries: dict[str, Any]) -> None:

@@ -15,8 +15,19 @@ from mmengine.runner import Runner
 
 import ckptreg
 from ckptreg._errors import logger
+from ckptreg._run import temporary
 from ckptreg._storage.sources import Source
-from ckptreg.integrations.mmengine import _files, _listeners, _private, _progress, _sources, _state
+from ckptreg.integrations import _stock
+from ckptreg.integrations._epochs import Generators
+from ckptreg.integrations.mmengine import (
+    _data,
+    _files,
+    _listeners,
+    _private,
+    _progress,
+    _sources,
+    _state,
+)
 from ckptreg.integrations.mmengine._announcer import Announcer
 
 
@@ -39,7 +50,12 @@ class Training:
             hook, folder, layout, self._state, self._announcer
         )
         hook.out_dir = str(self.checkpointer.directory)
-        self.generators, self.before_validation = _progress.Generators(), _progress.Generators()
+        self.data, self.generators, self.before_validation = (
+            self._state.data,
+            Generators(),
+            Generators(),
+        )
+        self._saves_within_epochs = False
         self._config_resumes = _private.resumes(runner)
         self._owes_validation = False
         self._scored: int | None = None
@@ -58,14 +74,23 @@ class Training:
                 "load_from may come from a base config."
             )
         if resume or options.init_from:
-            run = self.checkpointer.run
-            if self._resume(_files.pointed_to(runner.work_dir, run, options.storage_options)):
+            pointed = None
+            if not self._temporary():  # `last_checkpoint` knows nothing of that, which is newer.
+                run = self.checkpointer.run
+                pointed = _files.pointed_to(runner.work_dir, run, options.storage_options)
+            if self._resume(pointed):
                 return
         if source := load_from or options.init_from:
             _private.set_resumes(runner, False)  # mmpretrain's EMAHook asks again in before_train.
             _sources.load(runner, source, options, "init")
             self._warm_start = _fingerprint(source)
             self.checkpointer.note_warm_start()
+
+    def _temporary(self) -> Source | None:
+        """The path of the run's temporary checkpoint, if it has one that can be resumed."""
+        run = self.checkpointer.run
+        file = temporary.current(run.files, run.scan.items.get(temporary.NAME))
+        return run.store.locate(file.name) if file and not file.damage else None
 
     def _is_resumable(self, load_from: str) -> bool:
         """Whether this is a checkpoint to resume, and not weights for the first start."""
@@ -88,7 +113,8 @@ class Training:
     def _began_with(self, source: str) -> bool:
         """A run that has had its warm start must not depend on that file any more."""
         history = self.checkpointer.history
-        entries = _sources.read(history[-1].path, self._options) if history else {}
+        newest = history[-1].path if history else self._temporary()
+        entries = _sources.read(newest, self._options) if newest else {}
         return bool(entries.get("meta", {}).get("warm_start") == _fingerprint(source))
 
     def _resume(self, source: str | None, *, pin: bool = False) -> bool:
@@ -105,9 +131,9 @@ class Training:
         self._warm_start = meta.get("warm_start")
         state.hub.commit()
         _progress.restore(runner, meta)
-        if not self._counts_like_loop and not self._hook.by_epoch:
+        if not self._counts_like_loop and not self._hook.by_epoch and not self.data.position:
             logger.warning("This loop counts epochs, so it starts the interrupted one again.")
-        self._continue_announcing(resumed.step, str(resumed.path))
+        self._continue_announcing(resumed.step, resumed)
         # Validation comes after the save, so its scores or its effect on the schedule may be lost.
         scored = (own := checkpointer.history.at(resumed.step)) and own.metrics
         lost = meta.get("validated") is False and (state.follows_scores() or not scored)
@@ -121,15 +147,18 @@ class Training:
             self._owes_validation = False
             _progress.validate_again(self._runner)
 
-    def _continue_announcing(self, step: int, path: str) -> None:
+    def _continue_announcing(self, step: int, resumed: ckptreg.Resumed) -> None:
         """Go on with the resumed hub's best metric, and with the files that it lists as kept."""
         checkpointer, announcer = self.checkpointer, self._announcer
         if announcer.awaits_metric and (metric := announcer.metric_before_resume()):
             self._follow(metric)
-        own = checkpointer.history.at(step)
-        if own and str(own.path) == path:  # Else the hub lists another directory's files.
+        own = checkpointer.history.before(step + 1)
+        path = (
+            checkpointer.run.store.locate(temporary.NAME) if resumed.temporary else own and own.path
+        )
+        if own and str(path) == str(resumed.path):  # Else the hub lists another directory's files.
             listed = self._runner.message_hub.get_info("keep_ckpt_ids") or ()
-            checkpointer.saved_step, announcer.numbered = step, {*listed, step}
+            checkpointer.saved_step, announcer.numbered = own.step, {*listed, own.step}
             if listed and self._hook.max_keep_ckpts > 0:
                 checkpointer.adopt(listed)
         announcer.step = step
@@ -140,12 +169,28 @@ class Training:
         _private.settle_auto(self._hook, metric)
         self.checkpointer.follow(self._announcer.tracks[0])
 
+    def after_iteration(self) -> None:
+        """Save within the epoch if that is due. Any stop waits for the optimizer's step."""
+        runner, checkpointer = self._runner, self.checkpointer
+        wrappers = _stock.named_optimizers(runner.optim_wrapper).values()
+        accumulating = [wrapper for wrapper in wrappers if hasattr(wrapper, "should_update")]
+        checkpointer.defer_stop(not all(wrapper.should_update() for wrapper in accumulating))
+        self._saves_within_epochs = self._hook.by_epoch and self.data.position > 0
+        if self._saves_within_epochs and checkpointer.due():
+            extra = self._extra()
+            extra["meta"]["iter"] += 1
+            checkpointer.save(runner.epoch + 1, extra=extra, temporary=True)
+
+    def is_due(self) -> bool:
+        """Whether a signal or the clock calls for a regular save, as no temporary one will come."""
+        return not self._saves_within_epochs and self.checkpointer.due()
+
     def save(self, step: int, scores: Mapping[str, Any] | None = None) -> None:
         self.checkpointer.save(step, scores, self._extra(validated=scores is not None))
         self._announce_unless_writing()
 
     def _extra(self, *, validated: bool = True) -> dict[str, Any]:
-        seed = getattr(_progress.sampler_of(self._runner), "seed", None)
+        seed = getattr(_data.sampler_of(self._runner.train_dataloader), "seed", None)
         ours = {"sampler_seed": seed, "validated": validated, "warm_start": self._warm_start}
         return {"meta": {**_files.meta(self._runner), **ours}}
 
@@ -167,7 +212,7 @@ class Training:
         again, self._scored = self._scored == step, step
         if again and not self._wins(checkpointer.tracks, step, scores):
             return  # Other weights under the same number, as when the hook counts the wrong unit.
-        if checkpointer.due():
+        if self.is_due():
             self.save(step, scores)
             return
         # The stock hook saves a step again when it wins, so that the file has the new best score.
@@ -196,6 +241,7 @@ class Training:
             self.close()
 
     def close(self) -> None:
+        self.data.end_epoch()
         _private.set_resumes(self._runner, self._config_resumes)
         self.checkpointer.close()
 

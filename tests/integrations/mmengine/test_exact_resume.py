@@ -42,11 +42,9 @@ def test_between_two_validations(tmp_path):
 def test_with_a_seed_drawn_at_each_start(tmp_path, by_epoch, workers):
     options = {"randomness": {"seed": None}, "train_dataloader__num_workers": workers}
     if (
-        workers
-        and not by_epoch
-        and hasattr(build(tmp_path, by_epoch=False).train_loop, "fast_forward_on_resume")
-    ):
-        options["train_dataloader__dataset__jitter"] = 0  # onedl's workers skip without drawing.
+        workers and not by_epoch
+    ):  # The skipped batches are not loaded, so nothing is drawn for them.
+        options["train_dataloader__dataset__jitter"] = 0
     assert_resumes_exactly(tmp_path, by_epoch=by_epoch, **options)
 
 
@@ -89,7 +87,7 @@ def test_a_validation_that_was_cut_off_is_repeated(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("by_epoch", "step", "begins"), [(False, 6, 6), pytest.param(True, 2, 8, marks=slow)]
+    ("by_epoch", "step", "begins"), [(False, 6, 6), pytest.param(True, None, 6, marks=slow)]
 )
 def test_a_signal_saves_and_exits(tmp_path, by_epoch, step, begins):
     hook = {"interval": 100, "preemption": True, "background": True}

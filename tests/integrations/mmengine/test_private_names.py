@@ -32,10 +32,7 @@ def test_each_is_where_it_was(tmp_path):
     owners = [runner, loop, loop.dataloader.sampler, runner.message_hub, checkpoint, *runner.hooks]
     owners += [runner.model, runner.model.head.weight]
     used = private_attributes(Path(_private.__file__))
-    if hasattr(loop.dataloader_iterator, "skip_iter"):
-        owners.append(loop.dataloader_iterator)
-    else:
-        used.remove("_ensure_iterator")
+    owners.append(loop.dataloader_iterator)
     assert {name for name in used if not any(hasattr(owner, name) for owner in owners)} == set()
     _private.set_progress(loop, 7, 9)
     assert (runner.epoch, runner.iter) == (7, 9)

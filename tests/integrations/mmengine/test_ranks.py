@@ -36,7 +36,7 @@ with pytest.raises(ckptreg.Preempted) as stop:
     train(root / "run", hook, witness=witness, **options)
 resumed = train(root / "run", hook, **options)
 began = stop.value.step, resumed.witness.iterations[0]
-assert began == ((2, 8) if options["by_epoch"] else (6, 6))
+assert began == ((1, 6) if options["by_epoch"] else (6, 6))
 assert_same(outcome(resumed), outcome(unbroken))
 assert files(root / "run")[0] == files(root / "unbroken")[0]
 
