@@ -5,6 +5,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-trainers test-onedl test-mmseg test-mmpretrain test-mmcv test-oldest test-install lint
+.PHONY: test-gpu benchmark benchmark-large
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -46,6 +47,24 @@ test-oldest: .venv/ready .venv-oldest/ready
 
 test-install: .venv/ready
 	$(BIN)/pytest -n 2 -m install tests/project/test_install.py
+
+# It needs a CUDA build of torch in .venv, and fails if that finds no GPU.
+test-gpu: .venv/ready
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU.")'
+	$(BIN)/pytest -k "cuda or training_stream"
+	CKPTREG_OVERLAP=cuda $(BIN)/pytest -k "cuda or training_stream"
+	$(BIN)/python benchmarks/gpu.py
+
+# The DDP save is compared with that of this commit.
+RELEASE := b464f5f
+benchmark: .venv/ready .venv-s3/ready
+	$(BIN)/python benchmarks/speed.py --chart docs/images/speed.svg
+	$(BIN)/python benchmarks/ranks.py
+	mkdir -p runs/release && git archive $(RELEASE) ckptreg | tar -x -C runs/release
+	$(BIN)/python benchmarks/ddp.py runs/release
+
+benchmark-large: .venv/ready .venv-s3/ready
+	$(BIN)/python benchmarks/speed.py --size 5
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -97,4 +116,10 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	mkdir -p $(@D)
 	cp $^ $(@D)
 	npm ci --prefix $(@D) --loglevel error --ignore-scripts --no-audit --no-fund
+	touch $@
+
+# An S3 server that is fast enough for the benchmarks, which moto's is not.
+.venv-s3/ready:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge \
+		seaweedfs=4.18
 	touch $@

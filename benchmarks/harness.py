@@ -52,15 +52,16 @@ def fsync(path: Path) -> None:
     os.close(fd)
 
 
-def race(contenders: Mapping[str, Contender], folder: Path, rounds: int) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Contender], folder: Path, rounds: int, *, warm_up: bool = True
+) -> dict[str, float]:
     """Median seconds. Each turn gets an empty folder, in an order shuffled for each round.
 
-    A contender may return a function, which is called once the clock has stopped. The first round
-    is a warm-up. Files are deleted and synced between turns: ones left in the page cache would slow
+    A contender may return a function, which is called once the clock has stopped. Files are deleted and synced between turns: ones left in the page cache would slow
     the buffered writers, and flatter direct I/O.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for number in range(rounds + 1):
+    for number in range(rounds + warm_up):
         for name in random.Random(number).sample(list(contenders), len(contenders)):
             (turn := folder / "turn").mkdir()
             start = time.perf_counter()
@@ -71,7 +72,7 @@ def race(contenders: Mapping[str, Contender], folder: Path, rounds: int) -> dict
             del afterwards
             shutil.rmtree(turn)
             os.sync()
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    return {name: statistics.median(seconds[-rounds:]) for name, seconds in times.items()}
 
 
 def counter(file: str, name: str) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cProfile
+import gc
 import itertools
 import mmap
 import os
@@ -10,13 +11,17 @@ import pstats
 import statistics
 import threading
 import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import restart
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from harness import (
+    Contender,
     counter,
     extra_memory,
     flat_tensors,
@@ -26,6 +31,7 @@ from harness import (
     trained,
     transformer,
 )
+from store import distant_s3
 from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
@@ -39,8 +45,8 @@ def synced_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
     state = trained(transformer(gigabytes))
     size = sum(tensor.nbytes for tensor in flat_tensors(state).values())
 
-    def ours(turn: Path) -> None:
-        with ckptreg.Checkpointer(turn, state) as ckpt:
+    def ours(turn: Path, **options: bool) -> None:
+        with ckptreg.Checkpointer(turn, state, **options) as ckpt:
             ckpt.save(0)
 
     def with_safetensors(turn: Path) -> None:
@@ -55,8 +61,8 @@ def synced_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
     block.madvise(mmap.MADV_HUGEPAGE)  # As ckptreg's buffers are; small pages slow direct I/O.
     block.write(os.urandom(len(block)))
 
-    def raw(turn: Path, flag: int) -> None:
-        fd = os.open(turn / "file", os.O_WRONLY | os.O_CREAT | flag)
+    def raw(turn: Path) -> None:
+        fd = os.open(turn / "file", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
         os.posix_fallocate(fd, 0, size)
         for _ in range(size // len(block)):
             os.write(fd, block)
@@ -65,11 +71,11 @@ def synced_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
 
     contenders = {
         "ckptreg": ours,
+        "ckptreg, unchecked": lambda turn: ours(turn, check_finite=False),
         "safetensors": with_safetensors,
         "torch.save": with_torch,
         "torch DCP": lambda turn: dcp.save(flat_tensors(state), checkpoint_id=turn),
-        "raw write, direct": lambda turn: raw(turn, os.O_DIRECT),
-        "raw write, buffered": lambda turn: raw(turn, 0),
+        "raw write, direct": raw,
     }
     return race(contenders, folder, rounds)
 
@@ -87,46 +93,79 @@ def stall(gigabytes: float, folder: Path, rounds: int) -> Figures:
     def with_dcp(turn: Path) -> Any:
         return dcp.async_save(flat_tensors(state), async_stager=stager, checkpoint_id=turn).result
 
-    with ckptreg.Checkpointer(folder / "run", state, plugins=KEEP_ONE, background=True) as ckpt:
+    def saver(name: str, **options: bool) -> Contender:
+        ckpt = ckptreg.Checkpointer(
+            folder / name, state, plugins=KEEP_ONE, background=True, **options
+        )
+        savers.enter_context(ckpt)
 
-        def ours(turn: Path) -> Any:
+        def save(turn: Path) -> Any:
             ckpt.save(next(steps))
             return ckpt.wait
 
-        figures = race({"ckptreg": ours, "bare copy": bare}, folder, rounds)
-    buffers.clear()  # Each contender keeps a copy of the state, and three would need 20 GB.
-    return figures | race({"torch DCP, async": with_dcp}, folder, rounds)
+        return save
+
+    # Each contender keeps a copy of the state, so a large one leaves room for two at a time.
+    with ExitStack() as savers:
+        ours = saver("checked")
+        figures = race({"ckptreg": ours, "bare copy": bare}, folder, 2 * rounds)
+        buffers.clear()
+        pair = {"checked": ours, "unchecked": saver("unchecked", check_finite=False)}
+        figures |= race(pair, folder, 2 * rounds)
+    del ours, pair
+    gc.collect()
+    return figures | race({"torch DCP, async": with_dcp}, folder, 3)
 
 
-def verified_resume(gigabytes: float, folder: Path, rounds: int) -> Figures:
-    """From the page cache, into a model and an optimizer that has no state yet."""
-    state = trained(transformer(gigabytes))
-    model = state["model"]
-    with ckptreg.Checkpointer(folder / "run", state) as ckpt:
-        path = ckpt.save(0).path
-    del state, ckpt
+def cached_restart(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    return _restart(gigabytes, folder, cached=True)
 
-    def fresh() -> dict[str, Any]:
-        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
-    def ours(turn: Path) -> Any:
-        live = fresh()
-        ckptreg.Checkpointer(folder / "run", live).resume()
-        return live.clear
+def cold_restart(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    return _restart(gigabytes, folder, cached=False)
 
-    def with_torch(**options: bool) -> Any:
-        live, loaded = fresh(), torch.load(path, weights_only=True, **options)
-        for name, value in live.items():
-            value.load_state_dict(loaded[name])
-        del loaded
-        return live.clear
 
-    contenders = {
-        "ckptreg": ours,
-        "torch.load": lambda turn: with_torch(),
-        "torch.load, mapped and unread": lambda turn: with_torch(mmap=True),
-    }
-    return race(contenders, folder, rounds)
+def _restart(gigabytes: float, folder: Path, *, cached: bool) -> Figures:
+    """Each contender's median and range, and the range of ckptreg's ratio to a run's best peer."""
+    names = ["ckptreg", *restart.PEERS, "bare read"]
+    runs = restart.restarts(names, gigabytes, folder, cached=cached)
+    best = map(min, *(runs[peer] for peer in restart.PEERS))
+    runs["ratio"] = [ours / theirs for ours, theirs in zip(runs["ckptreg"], best, strict=True)]
+    figures = {}
+    for name, values in runs.items():
+        figures[name] = statistics.median(values)
+        figures[f"{name}: least"], figures[f"{name}: most"] = min(values), max(values)
+    return figures
+
+
+def object_store(gigabytes: float, folder: Path, rounds: int) -> Figures:
+    """A run with the default layout, so that a save also makes the latest name's copy."""
+    import s3fs
+
+    rounds, steps = min(rounds, 3 if gigabytes < 1 else 1), itertools.count()
+    with distant_s3(folder) as options:
+        state, fs = trained(transformer(gigabytes)), s3fs.S3FileSystem(**options)
+        opened = partial(ckptreg.Checkpointer, "s3://runs/run", storage_options=options)
+
+        def with_torch(turn: Path) -> None:
+            with fs.open("runs/plain.pth", "wb") as file:
+                torch.save(state_dicts(state), file)
+
+        def resume(turn: Path) -> Any:
+            live = {"model": state["model"]}
+            live["optimizer"] = torch.optim.AdamW(state["model"].parameters())
+            assert opened(live).resume().path
+            return live.clear
+
+        def download(turn: Path) -> None:
+            fs.get_file("runs/plain.pth", os.devnull, max_concurrency=1)
+
+        with opened(state, plugins=KEEP_ONE) as ckpt:
+            figures = {"extra MB": extra_memory(lambda: ckpt.save(next(steps)))}
+            saves = {"ckptreg, save": lambda turn: ckpt.save(next(steps)), "torch.save": with_torch}
+            figures |= race(saves, folder, rounds, warm_up=False)
+        resumes = {"ckptreg, resume": resume, "download": download}
+        return figures | race(resumes, folder, rounds, warm_up=False)
 
 
 def hook_save(gigabytes: float, folder: Path, rounds: int) -> Figures:

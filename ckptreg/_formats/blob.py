@@ -10,6 +10,8 @@ from typing import Any
 
 from ckptreg._formats.limits import CutShortError, MalformedError
 
+_FRAME = 512  # Room for what a zip has around a record.
+
 
 class Blob:
     """An open file that several threads may read at once.
@@ -19,6 +21,7 @@ class Blob:
     """
 
     chunk_size = 2**20  # A good size for one read.
+    readers = min(2 * (os.cpu_count() or 1), 8)  # Threads. Some wait for the disk as others copy.
 
     def __init__(self, file: Any, name: str) -> None:
         self.file = file
@@ -31,6 +34,9 @@ class Blob:
     @classmethod
     def of(cls, data: bytes, name: str = "") -> Blob:
         return cls(io.BytesIO(data), name)
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Say which offsets and sizes will be read next, in order. A store fetches them ahead."""
 
     def read(self, offset: int, size: int) -> bytes:
         self.check(offset, size)
@@ -56,6 +62,7 @@ class Blob:
             raise CutShortError
 
     def chunks(self, offset: int, size: int) -> Iterator[bytes]:
+        self.expect([(offset, size)])
         for start in range(0, size, self.chunk_size):
             yield self.read(offset + start, min(self.chunk_size, size - start))
 
@@ -69,7 +76,10 @@ class Window(Blob):
     def __init__(self, whole: Blob, start: int, size: int) -> None:
         whole.check(start, size)
         self.name, self.size, self.chunk_size = whole.name, size, whole.chunk_size
-        self._whole, self._start = whole, start
+        self._whole, self._start, self.readers = whole, start, whole.readers
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self._whole.expect((self._start + offset, size) for offset, size in ranges)
 
     def read_into(self, offset: int, view: memoryview) -> None:
         self.check(offset, len(view))
@@ -80,9 +90,14 @@ class Record:
     """A run of bytes in a blob that holds tensor data. This plain kind has no checksum."""
 
     __slots__ = ("blob", "offset", "size")
+    fills_in_turn = False  # Whether it has `fill_in_turn`.
 
     def __init__(self, blob: Blob, offset: int, size: int) -> None:
         self.blob, self.offset, self.size = blob, offset, size
+
+    def lies_in_blob(self) -> bool:
+        """False for the kinds that are computed, or that are kept in a file of their own."""
+        return type(self) is Record
 
     def chunks(self) -> Iterator[bytes]:
         """The bytes, piece by piece. Damage is raised after the last piece at the latest."""
@@ -90,6 +105,22 @@ class Record:
 
     def fill(self, view: memoryview) -> None:
         self.blob.read_into(self.offset, view)
+
+    def fill_in_turn(self, views: Iterable[memoryview]) -> None:
+        """Fill views that add up to the record, each before the next is asked for."""
+        raise NotImplementedError
+
+
+def by_blob(records: Iterable[Record]) -> Iterator[tuple[list[Record], int]]:
+    """Each blob's records in order, and how many threads should read them before the next's."""
+    groups: dict[Blob | None, list[Record]] = {}
+    for record in records:
+        groups.setdefault(record.blob if record.lies_in_blob() else None, []).append(record)
+    for blob, group in groups.items():
+        if blob:
+            group.sort(key=lambda record: record.offset)
+            blob.expect((record.offset, record.size + _FRAME) for record in group)
+        yield group, (blob or Blob).readers
 
 
 def gather(pieces: Iterable[Any], view: memoryview) -> None:

@@ -7,12 +7,13 @@ import struct
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from zlib_ng import zlib_ng
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, StorageError
-from ckptreg._formats.blob import Blob, Record
+from ckptreg._formats.blob import Blob, Record, by_blob
 from ckptreg._formats.limits import LimitError, MalformedError
 from ckptreg._formats.shared import References, SharedRecord
 from ckptreg._formats.stored import StoredTensor, leaves
@@ -67,10 +68,10 @@ class Contents:
         with reading(self.name):
             tensors += [part.open() for t in tensors if t.kind == "sharded" for part in t.parts]
             records = [*self.records, *(s.record for t in tensors for s in t.storages())]
-            for record in dict.fromkeys(records):
-                if not (isinstance(record, SharedRecord) and record.name in sound):
-                    for chunk in record.chunks():
-                        advance(len(chunk))
+            records = [r for r in records if not (isinstance(r, SharedRecord) and r.name in sound)]
+            for group, _ in by_blob(dict.fromkeys(records)):
+                for chunk in chain.from_iterable(record.chunks() for record in group):
+                    advance(len(chunk))
 
     def close(self) -> None:
         for blob in [self.blob, *self.others.values()]:

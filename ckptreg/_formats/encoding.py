@@ -9,22 +9,26 @@ import pickle
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from ckptreg import _torch_private
 from ckptreg._errors import CheckpointError, ConfigError
 from ckptreg._formats import readable, zip_frames
 from ckptreg._formats.blob import Record, gather
 from ckptreg._formats.contents import NONSENSE, reading
+from ckptreg._formats.device import SLOT_SIZE, PinnedRing, overlaps
 from ckptreg._formats.limits import Budget, MalformedError
+from ckptreg._formats.memory import memory_of
 from ckptreg._formats.stored import ITEM_SIZES, TYPE_NAMES, Inert, StoredTensor, TorchValue
-from ckptreg._formats.tensors import TensorReader, memory_of, memory_start
+from ckptreg._formats.tensors import TensorReader, memory_start
 
 _PIECE = 2**19  # Small enough to stay in the processor's cache between checksum and copy.
-_STAGED = 2**23  # How much of a tensor is brought to the CPU, or made contiguous, at a time.
 _SMALLEST_FRAME = 128  # A record's header, descriptor and directory entry take more than this.
 _SEARCHED = 50_000  # An error names an entry of a dict only if the dict has no more than this.
 
@@ -77,20 +81,65 @@ class Encoded:
                 f"{_part_at_fault(data)} cannot be stored, since ckptreg could not read it back: "
                 f"{error}. Store it in another form, or leave it out. Nothing was written."
             ) from error
-        records = sum(data.size + 256 for data in self._data)
+        records = sum(data.size + 256 for data in self._data.values())
         self.size_hint = len(self._pickle) + records + self._padding + 1024
+        self._checksums: dict[str, int] = {}
 
     def __iter__(self) -> Iterator[Any]:
         small = {"data.pkl": self._pickle, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
         records = [(name, len(data), iter([data])) for name, data in small.items()]
-        records += [(f"data/{data.key}", data.size, pieces_of(data.source)) for data in self._data]
-        if size := self._padding:
-            zeros = (bytes(min(_PIECE, size - start)) for start in range(0, size, _PIECE))
-            records.append(("padding", size, zeros))
-        return zip_frames.archive(records)
+        with ExitStack() as rings:
+            arriving = _arriving([data.source for data in self._data.values()], rings)
+            for data in self._data.values():
+                stream = arriving.get(getattr(data.source, "device", None))
+                pieces = _taken(stream, data.size) if stream else pieces_of(data.source)
+                records.append((f"data/{data.key}", data.size, pieces))
+            if size := self._padding:
+                zeros = (bytes(min(_PIECE, size - start)) for start in range(0, size, _PIECE))
+                records.append(("padding", size, zeros))
+            yield from zip_frames.archive(records, self._checksums)
+
+    def checksum_of(self, tensor: torch.Tensor) -> int:
+        """The same as the function of this name, for nothing if the tensor has been written."""
+        data = self._data.get(_place_of(tensor))
+        written = self._checksums.get(f"data/{data.key}") if data else None
+        return checksum_of(tensor) if written is None else written
 
 
-def _encode(data: Any) -> tuple[bytes, list[_Data], int]:
+def checksum_of(tensor: torch.Tensor) -> int:
+    """The CRC-32 of a dense tensor's bytes, in the order in which a file would hold them."""
+    ordered, crc = in_memory_order(tensor), 0
+    for piece in pieces_of(tensor if ordered is None else ordered):
+        crc = crc32(piece, crc)
+    return crc
+
+
+def _place_of(tensor: torch.Tensor) -> Any:
+    """What two tensors have in common if they are written once, as tied weights are."""
+    if in_memory_order(tensor) is None:
+        return id(tensor)
+    return memory_start(tensor) or id(tensor), tensor.numel() * tensor.element_size()
+
+
+def _arriving(sources: list[Any], rings: ExitStack) -> dict[Any, Iterator[memoryview]]:
+    """For each device whose copies may overlap, the bytes of all the tensors that are on it."""
+    tensors = [source for source in sources if isinstance(source, torch.Tensor)]
+    arriving = {}
+    for device in filter(overlaps, {tensor.device for tensor in tensors}):
+        there = [tensor for tensor in tensors if tensor.device == device and tensor.numel()]
+        ring = rings.enter_context(closing(PinnedRing(device)))
+        arriving[device] = ring.to_host(chain.from_iterable(map(_blocks, there)))
+    return arriving
+
+
+def _taken(stream: Iterator[memoryview], size: int) -> Iterator[memoryview]:
+    while size:
+        block = next(stream)
+        size -= len(block)
+        yield from _cut(block)
+
+
+def _encode(data: Any) -> tuple[bytes, dict[Any, _Data], int]:
     """The pickle, the records that it refers to, and the padding that the reader's limits need."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
@@ -98,14 +147,14 @@ def _encode(data: Any) -> tuple[bytes, list[_Data], int]:
     pickled, records = stream.getvalue(), list(pickler.data.values())
     size = len(pickled) + sum(record.size + _SMALLEST_FRAME for record in records)
     if readable.is_plainly_readable(data, len(pickled), len(records), Budget(size)):
-        return pickled, records, 0
+        return pickled, pickler.data, 0
     try:
         padding = readable.padding_for(pickled, {r.key: _Unwritten(r) for r in records}, size)
     except CheckpointError:  # The file that a stored tensor is copied from is at fault.
         raise
     except NONSENSE as error:
         raise MalformedError(str(error).partition("\n")[0].rstrip(".")) from error
-    return pickled, records, padding
+    return pickled, pickler.data, padding
 
 
 def _part_at_fault(data: Any) -> str:
@@ -152,19 +201,27 @@ def pieces_of(source: torch.Tensor | Record) -> Iterator[Any]:
     if isinstance(source, Record):
         with reading(source.blob.name):
             yield from source.chunks()
-        return
-    size = source.numel() * source.element_size()
-    if source.is_contiguous() and source.device.type == "cpu":
-        memory = memory_of(source, size)
-        for start in range(0, size, _PIECE):
-            yield memory[start : start + _PIECE]
-    elif size <= _STAGED:
-        yield from pieces_of(source.contiguous().cpu())
-    elif len(source) == 1:
-        yield from pieces_of(source[0])
+    elif source.is_contiguous() and source.device.type == "cpu":
+        yield from _cut(memory_of(source, source.numel() * source.element_size()))
     else:
-        for part in source.split(max(len(source) * _STAGED // size, 1)):
-            yield from pieces_of(part)
+        for block in _blocks(source):
+            yield from pieces_of(block.contiguous().cpu())
+
+
+def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views of a tensor's elements in order, each small enough to be copied by itself."""
+    size = tensor.numel() * tensor.element_size()
+    if size <= SLOT_SIZE:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from _blocks(tensor[0])
+    else:
+        for part in tensor.split(max(len(tensor) * SLOT_SIZE // size, 1)):
+            yield from _blocks(part)
+
+
+def _cut(memory: memoryview) -> Iterator[memoryview]:
+    return (memory[start : start + _PIECE] for start in range(0, len(memory), _PIECE))
 
 
 def _known_name(dtype: torch.dtype) -> str:

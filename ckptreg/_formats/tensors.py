@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import os
 import sys
 from collections.abc import Hashable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from operator import add, sub
 from typing import Any
 
 import torch
 
 from ckptreg._errors import CheckpointError
-from ckptreg._formats.blob import Record
+from ckptreg._formats import threads
+from ckptreg._formats.blob import Record, by_blob
 from ckptreg._formats.contents import no_collection, reading
+from ckptreg._formats.device import PinnedRing
 from ckptreg._formats.limits import MalformedError
+from ckptreg._formats.memory import Allocator, memory_of
 from ckptreg._formats.stored import (
     ITEM_SIZES,
     Storage,
@@ -26,9 +26,7 @@ from ckptreg._formats.stored import (
     map_leaves,
 )
 
-_HUGE_PAGE = 2**21
 _WORTH_A_THREAD = 2**18
-_LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
 # Lazy devices, such as XLA, give many tensors one pointer. Other vendors' make no promise.
 _ADDRESSABLE = frozenset(["cpu", "cuda", "xpu", "mps"])
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -65,31 +63,11 @@ def memory_start(tensor: torch.Tensor) -> Hashable | None:
     return (device, pointer, offset, tensor.dtype)
 
 
-def memory_of(tensor: torch.Tensor, size: int) -> memoryview:
-    """The first bytes of a CPU tensor, in place and without numpy. Keep the tensor alive."""
-    if not size:
-        return memoryview(bytearray())
-    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
-
-
-def allocate(size: int) -> torch.Tensor:
-    """Bytes to fill. Faulting in small pages would take longer than the read itself."""
-    try:
-        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
-    except RuntimeError as error:  # Which would pass for a sign of damage.
-        raise MemoryError(f"could not allocate {size:,} bytes") from error
-    if _LIBC and size >= _HUGE_PAGE:
-        skip = -buffer.data_ptr() % mmap.PAGESIZE
-        start = ctypes.c_void_p(buffer.data_ptr() + skip)
-        _LIBC.madvise(start, ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)  # Only a hint.
-    return buffer
-
-
 class TensorReader:
     """Reads and verifies one file's tensors, each byte once. Shared storage stays shared."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self._allocator = name, Allocator()
         self._buffers: dict[Record, torch.Tensor] = {}
         self._typed: dict[tuple[Record, str], torch.Tensor] = {}
         self._joined: dict[StoredTensor, torch.Tensor] = {}
@@ -103,6 +81,20 @@ class TensorReader:
         """The same as ``load``, for a caller that reports a failure in its own words."""
         self._fetch(storage for leaf in leaves(data) for storage in _storages(leaf))
         return map_leaves(data, self._build)
+
+    def read_onto(self, device: torch.device, tensors: Iterable[StoredTensor]) -> None:
+        """Read large tensors straight onto a device, where ``load`` then gives them."""
+        storages = [tensor.storage for tensor in tensors if tensor.kind == "dense"]
+        native = (s.record for s in storages if s and s.big_endian == (sys.byteorder == "big"))
+        large = {r for r in native if r.fills_in_turn and r.size >= _WORTH_A_THREAD}
+        with closing(PinnedRing(device)) as ring:
+            for group, _ in by_blob(large - self._buffers.keys()):
+                for record in group:
+                    # Outside `reading`, which would take a full device for a damaged file.
+                    buffer = torch.empty(record.size, dtype=torch.uint8, device=device)
+                    with reading(self._name):
+                        record.fill_in_turn(ring.to_device(buffer))
+                    self._buffers[record] = buffer
 
     def region(self, value: Any, start: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
         """A block of a tensor. Whatever else had to be read for it is not kept."""
@@ -125,22 +117,18 @@ class TensorReader:
 
     def _fetch(self, storages: Iterable[Storage]) -> None:
         wanted = {s.record: s for s in storages if s.record not in self._buffers}
-        ordered = sorted(wanted.values(), key=lambda storage: storage.record.offset)
-        large = [storage for storage in ordered if storage.record.size >= _WORTH_A_THREAD]
-        for storage in ordered:
-            if storage.record.size < _WORTH_A_THREAD:
-                self._fill(storage)
-        if large:
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-                try:
-                    filled = pool.map(self._fill, large)
-                except RuntimeError:  # No thread starts at exit, or past a limit on processes.
-                    filled = map(self._fill, large)
-                list(filled)
+        for records, readers in by_blob(wanted):
+            shared = []
+            for record in records:
+                if readers > 1 and record.size >= _WORTH_A_THREAD:
+                    shared.append(wanted[record])
+                else:
+                    self._fill(wanted[record])
+            threads.share(self._fill, shared, readers)
 
     def _fill(self, storage: Storage) -> None:
         record = storage.record
-        buffer = allocate(record.size)
+        buffer = self._allocator.allocate(record.size)
         record.fill(memory_of(buffer, record.size))
         if storage.big_endian != (sys.byteorder == "big"):
             width = ITEM_SIZES[storage.dtype] // (2 if "complex" in storage.dtype else 1)

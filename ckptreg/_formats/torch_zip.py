@@ -8,7 +8,7 @@ import re
 import struct
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -30,11 +30,15 @@ _SCRIPTED_CLASS = re.compile(
 class _Entry(Record):
     """A zip entry. Its ``offset`` is that of its header, which says where the data starts."""
 
-    __slots__ = ("archive", "info")
+    __slots__ = ("archive", "fills_in_turn", "info")
 
     def __init__(self, archive: _Archive, info: zipfile.ZipInfo) -> None:
         super().__init__(archive.blob, info.header_offset, info.file_size)
         self.archive, self.info = archive, info
+        self.fills_in_turn = info.compress_type == zipfile.ZIP_STORED
+
+    def lies_in_blob(self) -> bool:
+        return True
 
     def read(self) -> bytes:
         self.archive.budget.metadata -= self.size
@@ -58,17 +62,19 @@ class _Entry(Record):
     def fill(self, view: memoryview) -> None:
         if self.archive.sealed and self.size == self.info.compress_size < _ONE_READ:
             view[:] = self._read_framed()
-        elif self.info.compress_type != zipfile.ZIP_STORED:
-            gather(self.chunks(), view)
+        elif self.fills_in_turn:
+            step = self.blob.chunk_size
+            self.fill_in_turn(view[start : start + step] for start in range(0, self.size, step))
         else:
-            self._fill_in_place(view)
+            gather(self.chunks(), view)
 
-    def _fill_in_place(self, view: memoryview) -> None:
-        start, crc = self._start(), 0
-        for position in range(0, self.size, self.blob.chunk_size):
-            part = view[position : position + self.blob.chunk_size]
-            self.blob.read_into(start + position, part)
-            crc = zlib_ng.crc32(part, crc)  # While it is still in the processor's cache.
+    def fill_in_turn(self, views: Iterable[memoryview]) -> None:
+        start = position = self._start()
+        crc = 0
+        for view in views:
+            self.blob.read_into(position, view)
+            crc = zlib_ng.crc32(view, crc)  # While it is still in the processor's cache.
+            position += len(view)
         self._verify(start, crc, self.info.compress_size)
 
     def _read_framed(self) -> bytes:

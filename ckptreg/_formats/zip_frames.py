@@ -43,8 +43,13 @@ def seal(directory: bytes) -> bytes:
     return SEAL + b"%08x" % crc32(directory)
 
 
-def archive(records: Iterable[tuple[str, int, Iterable[Any]]]) -> Iterator[Any]:
-    """The bytes of a zip of (name, size, pieces). Each piece is used before the next is made."""
+def archive(
+    records: Iterable[tuple[str, int, Iterable[Any]]], checksums: dict[str, int]
+) -> Iterator[Any]:
+    """The bytes of a zip of (name, size, pieces). Each piece is used before the next is made.
+
+    Each record's CRC-32 is also put in ``checksums``, under its name.
+    """
     offset, entries = 0, []
     for text, size, pieces in records:
         name = b"archive/" + text.encode()
@@ -53,7 +58,7 @@ def archive(records: Iterable[tuple[str, int, Iterable[Any]]]) -> Iterator[Any]:
         for piece in pieces:
             crc = crc32(piece, crc)
             yield piece
-        footer = descriptor(offset, size, crc)
+        footer, checksums[text] = descriptor(offset, size, crc), crc
         yield footer
         entries.append(_central_entry(name, offset, size, crc))
         offset += len(header) + size + len(footer)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,9 +12,9 @@ import torch
 
 from ckptreg._errors import ConfigError, StorageError, logger, warn
 from ckptreg._formats import sharded
-from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
+from ckptreg._formats.encoding import EmptyBytes, Encoded, checksum_of, in_memory_order
+from ckptreg._formats.memory import memory_of
 from ckptreg._formats.stored import map_leaves
-from ckptreg._formats.tensors import memory_of
 from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY, PER_RANK_FORMAT
 from ckptreg._session import incremental
@@ -153,15 +152,10 @@ class _Collection:
     def _stage_while_comparing(self) -> bool:
         def digests() -> Any:
             if self._ranks.rank:
-                return self._outline.deferred_digests()
-            with ThreadPoolExecutor(1) as pool:
-                try:
-                    result: Callable[[], Any] = pool.submit(self._outline.deferred_digests).result
-                except RuntimeError:  # No thread starts at exit, or past a limit on processes.
-                    result = self._outline.deferred_digests
-                encoded = incremental.encode(self._job, self._data())
-                self._store.write(self._staging, encoded, encoded.size_hint)
-                return result()
+                return self._outline.deferred_digests(checksum_of)
+            encoded = incremental.encode(self._job, self._data())
+            self._store.write(self._staging, encoded, encoded.size_hint)
+            return self._outline.deferred_digests(encoded.checksum_of)
 
         self._is_staged = self._ranks.agree(
             "save.confirm", digests, lambda found: all(d.items() <= found[0].items() for d in found)

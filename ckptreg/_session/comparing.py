@@ -10,7 +10,7 @@ import hashlib
 import pickle
 import struct
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -19,8 +19,9 @@ import torch
 from zlib_ng import zlib_ng
 
 from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
+from ckptreg._formats.memory import memory_of
 from ckptreg._formats.stored import leaves
-from ckptreg._formats.tensors import memory_key, memory_of
+from ckptreg._formats.tensors import memory_key
 from ckptreg._state.shards import LocalShard
 
 # The three kinds of tree that a rank holds: an entry, a plugin's state, and the header's `state`.
@@ -105,16 +106,19 @@ class Outline:
         self._meshes: dict[tuple[int, ...], tuple[int, ...]] = {}
         self.trees: Trees = {key: self._walk(tree, key) for key, tree in trees.items()}
 
-    def deferred_digests(self) -> dict[Path, bytes]:
-        """Read the tensors that were put off. Gives a digest for every path that leads to one."""
-        keys = {content.key for content in self._deferred.values()}
-        digests = {key: digest_of(self.tensors[key]) for key in keys}
+    def deferred_digests(self, checksum: Callable[[torch.Tensor], int]) -> dict[Path, Any]:
+        """For each path to a tensor that was put off, its CRC-32 and the order of its bytes."""
+        digests = {}
+        for key in {content.key for content in self._deferred.values()}:
+            tensor = self.tensors[key]
+            is_permuted = not tensor.is_contiguous() and in_memory_order(tensor) is not None
+            digests[key] = (checksum(tensor), tensor.stride() if is_permuted else None)
         return {path: digests[content.key] for path, content in self._deferred.items()}
 
     def _walk(self, value: Any, path: Path) -> Any:
         if isinstance(value, torch.Tensor):
             if (memory := memory_key(value) or id(value)) not in self._known:
-                digest = None if self._defer and size_of(value) >= LARGE else digest_of(value)
+                digest = None if self._defer and _can_wait(value) else digest_of(value)
                 self._known[memory] = self._content(value, path, digest)
             if self._known[memory].digest is None:
                 self._deferred[path] = self._known[memory]
@@ -189,6 +193,15 @@ def same(one: Any, other: Any, *, ordered: bool = False) -> bool:
     if type(one) in (float, complex):  # NaN equals NaN here, and 0.0 differs from -0.0.
         return pickle.dumps(one) == pickle.dumps(other)
     return bool(one == other)
+
+
+def _can_wait(tensor: torch.Tensor) -> bool:
+    """Whether the CRC-32 that a write makes is enough to compare a tensor, and saves some time.
+
+    Bytes or integers may be a packed file that ends in its own CRC, as ``digest_of`` explains.
+    """
+    is_freed = tensor.device.type == "cpu" and memory_key(tensor) is None
+    return size_of(tensor) >= LARGE and tensor.is_floating_point() and not is_freed
 
 
 def size_of(tensor: torch.Tensor) -> int:

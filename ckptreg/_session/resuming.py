@@ -211,10 +211,14 @@ def _check(job: Job, request: Request, listed: File | None) -> _Checked:
             stateless = PlainRestoration(job, plain, plan)
             return _Checked(stateless, stateless.extra(), bests)
         from ckptreg._session.opened import Opened
+        from ckptreg._session.placing import read_moments_onto_device
         from ckptreg._session.restoring import plan_restoration
 
         file = Opened(contents, policy.layout, job.ranks.rank)
         step = file.step(step_in_name)
+        if not (job.translator or job.state.is_sharded()):
+            for name in job.state.optimizers.keys() - set(request.skip):
+                read_moments_onto_device(file, name, job.state.optimizers[name])
         if job.translator or not job.state.is_sharded():
             file.read_all(job.translator)
         restoration = plan_restoration(

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import inspect
 import io
+import os
+import threading
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -18,11 +21,14 @@ from fsspec.core import split_protocol, url_to_fs
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from ckptreg._errors import CheckpointError, ConfigError, NotFoundError, StorageError, logger
+from ckptreg._formats import threads
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.limits import MalformedError
 from ckptreg._formats.sharded import MANIFEST, are_all_ours
 from ckptreg._secrets import scrub
+from ckptreg._storage import multipart
 from ckptreg._storage.lease import Lease
+from ckptreg._storage.ranges import RangedBlob
 from ckptreg._storage.store import TEMPORARY, UNFINISHED, Item, Store, temporary_name
 
 T = TypeVar("T")
@@ -31,10 +37,9 @@ T = TypeVar("T")
 # one is in place, it is listed and read under its own name. After that it is a leftover.
 _OLD = f"{TEMPORARY}old-"
 _OBJECT_STORES = {"s3", "gs", "az", "oss"}
-_LEAST_REQUEST = 2**18
-_PART = 2**23
-_COPY_PART = 50 * 2**20  # s3fs's own, with which it runs out of parts at 488 GiB.
-_MAX_PARTS = 9000  # S3 takes 10,000.
+# These have one connection or one open file for all their work, which threads cannot share.
+_SINGLE_LANE = {"ftp", "sftp", "ssh", "zip", "tar", "blockcache", "filecache", "simplecache"}
+_ONE_COPY = 2**27  # S3 copies a file of up to this size with one request.
 # Each driver has its own names for what changes when a file is replaced.
 _VERSION = ("ETag", "etag", "generation", "last_modified", "mtime", "created", "size")
 
@@ -55,6 +60,7 @@ class RemoteStore(Store):
         self._root: str = root.rstrip("/")
         protocol = self._fs.protocol
         self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
+        self._is_s3fs = hasattr(type(self._fs), "call_s3")
         declared = getattr(self._fs, "is_object_store", False)  # By an adapter's own file system.
         self._is_object_store = declared is True or bool(self._protocols & _OBJECT_STORES)
         self._renames = type(self._fs).mv is not AbstractFileSystem.mv and not self._is_object_store
@@ -128,11 +134,13 @@ class RemoteStore(Store):
     def copy_file(self, name: str, new: str) -> None:
         if not (self._protocols & {"s3", "gs"} and self._uploads_are_atomic):
             return super().copy_file(name, new)
-        part = self._info(name)["size"] // _MAX_PARTS if "s3" in self._protocols else 0
+        size, paths = self._info(name)["size"], (self._path(name), self._path(new))
         self._lease.confirm()
         with self._doing("copy", name):  # On the server, and atomic there.
-            options = {"block": part} if part > _COPY_PART else {}
-            self._fs.cp_file(self._path(name), self._path(new), **options)
+            if self._is_s3fs and size > _ONE_COPY:
+                multipart.copy_in_s3(self._fs, *paths, size, self._lease.confirm)
+            else:
+                self._fs.cp_file(*paths)
         return None
 
     def move_file(self, name: str, new: str) -> None:
@@ -187,11 +195,16 @@ class RemoteStore(Store):
         return {"finalize_on_close": True} if zonal else {}
 
     def _upload(self, name: str, pieces: Iterable[Any], size_hint: int) -> None:
-        part = max(_PART, size_hint // _MAX_PARTS)
-        file = self._fs.open(self._path(name), "wb", block_size=part, **self._write_options)
+        path, part = self._path(name), multipart.part_size(size_hint)
+        if self._is_s3fs and size_hint > 2 * part:
+            multipart.upload_to_s3(self._fs, path, pieces, size_hint, self._lease.confirm)
+            return
+        file = self._fs.open(path, "wb", block_size=part, **self._write_options)
+        # adlfs sends the blocks of one write together.
+        batch = part * multipart.lanes_for(2 * part) if "az" in self._protocols else part
         try:
-            for piece in pieces:
-                file.write(piece)
+            # Each write goes out while the next is being made.
+            list(threads.ahead(file.write, multipart.parts_of(pieces, batch), 1))
             self._lease.confirm()
             file.close()
         except BaseException:
@@ -291,45 +304,50 @@ class RemoteStore(Store):
             raise kind(f"Could not {verb} {self.locate(name)}: {text}") from None
 
 
-class _RemoteBlob(Blob):
+class _RemoteBlob(RangedBlob):
     """One version of a file. Once that is deleted or replaced, a read raises ``NotFoundError``.
 
     Most drivers fetch each range by name, so they would mix the bytes of two versions.
     """
 
-    chunk_size = 2**24
-
     def __init__(self, store: RemoteStore, name: str) -> None:
-        self._store, self._name = store, name
-        self._last = (0, b"")  # The offset and the bytes of the last request.
+        self._store, self._file_name = store, name
         with store._doing("open", name):
-            store._fs.invalidate_cache()
-            file = store._at(name, partial(store._fs.open, mode="rb", cache_type="none"))
-            by_name = isinstance(file, AbstractBufferedFile)
-            self._info = dict(file.details) if by_name else store._info(name)
-            if isinstance(file, io.BytesIO):  # memory:// gives all readers one object.
-                file = io.BytesIO(file.getvalue())
-            super().__init__(file, store.locate(name))
+            file, self._version = self._open()
+            file.seek(0, os.SEEK_END)
+            size = file.tell()
+        self._idle = deque([file])  # An open file has one position, so each lane needs its own.
         # s3fs names the version in each request, so S3 itself refuses one that is out of date.
-        self._may_mix = by_name and "s3" not in store._protocols
-
-    def read_into(self, offset: int, view: memoryview) -> None:
-        self.check(offset, len(view))
-        start, data = self._last
-        if not start <= offset <= start + len(data) - len(view):
-            size = min(max(len(view), _LEAST_REQUEST), self.size - offset)
-            start, data = self._last = offset, self._request(offset, size)
-        view[:] = memoryview(data)[offset - start :][: len(view)]
+        self._may_mix = isinstance(file, AbstractBufferedFile) and "s3" not in store._protocols
+        is_whole = isinstance(file, io.BytesIO)  # The driver has already fetched all of it.
+        lanes = 1 if is_whole or store._protocols & _SINGLE_LANE else multipart.LANES
+        self._one_lane = threading.Lock() if lanes == 1 else nullcontext()
+        super().__init__(store.locate(name), size, self._download, lanes)
 
     def close(self) -> None:
-        with self._store._doing("close", self._name):
-            self.file.close()
+        super().close()
+        with self._store._doing("close", self._file_name):
+            while self._idle:
+                self._idle.pop().close()
 
-    def _request(self, offset: int, size: int) -> bytes:
+    def _open(self) -> tuple[Any, list[Any]]:
+        store, name = self._store, self._file_name
+        store._fs.invalidate_cache()
+        file = store._at(name, partial(store._fs.open, mode="rb", cache_type="none"))
+        info = file.details if isinstance(file, AbstractBufferedFile) else store._info(name)
+        if isinstance(file, io.BytesIO):  # memory:// gives all readers one object.
+            file = io.BytesIO(file.getvalue())
+        return file, [info.get(key) for key in _VERSION]
+
+    def _download(self, offset: int, size: int) -> bytes:
         try:
-            with self._lock, self._store._doing("read", self._name):
-                self.file.seek(offset)
-                data: bytes = self.file.read(size)
+            with self._one_lane, self._store._doing("read", self._file_name):
+                file = self._idle_file()
+                try:
+                    file.seek(offset)
+                    data: bytes = file.read(size)
+                finally:
+                    self._idle.append(file)
         except StorageError:
             self._check_version()
             raise
@@ -339,10 +357,22 @@ class _RemoteBlob(Blob):
             raise StorageError(f"The server of {self.name} sent {len(data)} bytes, not {size}.")
         return data
 
+    def _idle_file(self) -> Any:
+        with suppress(IndexError):
+            return self._idle.pop()
+        file, version = self._open()
+        if version != self._version:
+            file.close()
+            raise self._replaced()
+        return file
+
     def _check_version(self) -> None:
-        now = self._store._info(self._name)
-        if any(now.get(key) != self._info.get(key) for key in _VERSION):
-            raise NotFoundError(f"{self.name} was replaced while it was read. Read it again.")
+        now = self._store._info(self._file_name)
+        if [now.get(key) for key in _VERSION] != self._version:
+            raise self._replaced()
+
+    def _replaced(self) -> NotFoundError:
+        return NotFoundError(f"{self.name} was replaced while it was read. Read it again.")
 
 
 def _half_replaced(names: Collection[str]) -> set[str]:

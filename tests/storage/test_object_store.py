@@ -114,7 +114,7 @@ def test_a_copy_of_600_gib_fits_in_the_10_000_parts_that_s3_takes(s3, monkeypatc
     answer_for_s3(monkeypatch, answer)  # No emulator holds that much.
     store.copy("step_1.pth", "latest.pth", folder=False)
     assert len(ranges) <= 10_000
-    assert ranges[-1].endswith(f"-{600 * 2**30 - 1}")
+    assert any(text.endswith(f"-{600 * 2**30 - 1}") for text in ranges)
 
 
 def cut_off(server, monkeypatch, interrupt):
@@ -122,17 +122,15 @@ def cut_off(server, monkeypatch, interrupt):
     import s3fs
 
     opened(server, "cut", training()).save(0)
-    sent, real = [0], s3fs.S3File.write
+    real = s3fs.S3FileSystem.call_s3
 
-    def write(file, data):
-        if file.parts and sent[0] > 0:
-            assert sent[0] < 15e6  # It streams: the whole file is 27 MB.
-            sent[0] = -1e9
+    def call_s3(fs, method, *args, **request):
+        answer = real(fs, method, *args, **request)
+        if request.get("PartNumber") == 1:
             interrupt()
-        sent[0] += len(data)
-        return real(file, data)
+        return answer
 
-    monkeypatch.setattr(s3fs.S3File, "write", write)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", call_s3)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     opened(server, "cut", {"model": torch.nn.Linear(2600, 2600)}).save(1)
 

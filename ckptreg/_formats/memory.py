@@ -1,0 +1,64 @@
+"""The host's memory behind tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+import time
+from itertools import count
+
+import torch
+
+_HUGE_PAGE = 2**21
+_WORTH_POPULATING = 2**18
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, since Linux 5.14. Python has no name for it.
+_RETRY_EVERY = 16
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def memory_of(tensor: torch.Tensor, size: int) -> memoryview:
+    """The first bytes of a CPU tensor, in place and without numpy. Keep the tensor alive."""
+    if not size:
+        return memoryview(bytearray())
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
+
+
+class Allocator:
+    """Gives bytes to fill, with their pages in place. Getting pages takes longer than a read.
+
+    Huge pages are several times faster to get than small ones while the system has some ready, and
+    several times slower otherwise. So both kinds are timed, and the faster one is asked for.
+    """
+
+    def __init__(self) -> None:
+        self._seconds_per_byte = {True: 0.0, False: 0.0}  # By whether the pages were huge.
+        self._turns = count(1)
+
+    def allocate(self, size: int) -> torch.Tensor:
+        try:
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+        except RuntimeError as error:  # Which would pass for a sign of damage.
+            raise MemoryError(f"could not allocate {size:,} bytes") from error
+        if size >= 2 * _HUGE_PAGE:  # Wherever it starts, a whole huge page lies within it.
+            self._populate_timed(buffer)
+        elif size >= _WORTH_POPULATING:
+            _advise(buffer, _POPULATE_WRITE)
+        return buffer
+
+    def _populate_timed(self, buffer: torch.Tensor) -> None:
+        huge = self._seconds_per_byte[True] <= self._seconds_per_byte[False]
+        if next(self._turns) % _RETRY_EVERY == 0:  # The other kind may have become the faster.
+            huge = not huge
+        start = time.thread_time()
+        if huge:
+            _advise(buffer, getattr(mmap, "MADV_HUGEPAGE", 0))
+        if _advise(buffer, _POPULATE_WRITE):
+            self._seconds_per_byte[huge] = (time.thread_time() - start) / len(buffer)
+
+
+def _advise(buffer: torch.Tensor, advice: int) -> bool:
+    """Give Linux a hint about a buffer's pages, and say whether it was taken."""
+    skip = -buffer.data_ptr() % mmap.PAGESIZE
+    start, size = ctypes.c_void_p(buffer.data_ptr() + skip), ctypes.c_size_t(len(buffer) - skip)
+    return _LIBC is not None and _LIBC.madvise(start, size, advice) == 0
