@@ -57,8 +57,9 @@ def race(
 ) -> dict[str, float]:
     """Median seconds. Each turn gets an empty folder, in an order shuffled for each round.
 
-    A contender may return a function, which is called once the clock has stopped. Files are deleted and synced between turns: ones left in the page cache would slow
-    the buffered writers, and flatter direct I/O.
+    A contender may return a function, which is called once the clock has stopped. Files are deleted
+    and synced between turns: ones left in the page cache would slow the buffered writers, and
+    flatter direct I/O.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds + warm_up):

@@ -119,10 +119,8 @@ def table(results: Results) -> str:
 def restart_table(results: Results) -> str:
     rows = ["| Seconds: median (range) | " + " | ".join(RESTARTS.values()) + " |", "|---|---|---|"]
     for name in RESTARTERS:
-        cells = (
-            f"{figures[name]:.2f} ({figures[f'{name}: least']:.2f} to {figures[f'{name}: most']:.2f})"
-            for figures in map(results.__getitem__, RESTARTS)
-        )
+        keys = (name, f"{name}: least", f"{name}: most")
+        cells = ["{:.2f} ({:.2f} to {:.2f})".format(*map(results[m].get, keys)) for m in RESTARTS]
         rows.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(rows)
 

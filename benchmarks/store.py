@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, SeaweedFS, behind a relay that makes it as slow as a distant one."""
+"""A real S3 server on loopback, SeaweedFS, behind a relay that makes it seem distant."""
 
 from __future__ import annotations
 

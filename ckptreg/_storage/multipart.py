@@ -8,7 +8,7 @@ from typing import Any
 from ckptreg._errors import logger
 from ckptreg._formats import threads
 
-LANES = 10  # Requests in flight. botocore keeps this many connections.
+LANES = 8  # Requests in flight. botocore keeps ten connections, and the lease needs one.
 LEAST_PART = 2**23
 _MOST_PARTS = 9000  # S3 takes 10,000, and a file's size is known only roughly.
 _MOST_IN_FLIGHT = 2**27  # Bytes. A driver may hold a copy or two of them.

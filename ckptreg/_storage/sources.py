@@ -32,6 +32,8 @@ def as_text(source: Source) -> str:
 
 def scheme_of(text: str) -> str | None:
     """A URL's scheme, such as "s3" or "simplecache::s3", or None for a path."""
+    if "://" not in text:  # Importing fsspec would add a tenth to a restart from a disk.
+        return None
     from fsspec.core import split_protocol
 
     scheme: str | None = split_protocol(text)[0]
