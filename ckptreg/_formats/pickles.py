@@ -71,6 +71,7 @@ def raw(value: bytes | str) -> bytes:
 
 _CONSTANTS = {b"N"[0]: None, 0x88: True, 0x89: False, b")"[0]: ()}
 _FOUR_BYTES = struct.Struct("<I")
+_NUMBERS = {ord(op): struct.Struct(f) for op, f in {"J": "<i", "M": "<H", "G": ">d"}.items()}
 _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 
 
@@ -119,6 +120,9 @@ class _Machine:
                     push(data[start:position].decode("utf-8", "surrogatepass"))
                 elif op in _CONSTANTS:
                     push(_CONSTANTS[op])
+                elif op in _NUMBERS:
+                    push(_NUMBERS[op].unpack_from(data, position)[0])
+                    position += _NUMBERS[op].size
                 elif op == 0x2E:  # STOP
                     self.budget.instructions -= count
                     self.budget.objects = self.objects
@@ -128,7 +132,7 @@ class _Machine:
                     self.step(op)
                     position = self.stream.tell()
         except (IndexError, ValueError, struct.error):
-            if max(position + 4, self.stream.tell() + 1) > len(data):
+            if max(position + 8, self.stream.tell() + 1) > len(data):
                 raise CutShortError from None
             raise
         raise LimitError("its pickle has too many instructions for a file of its size")

@@ -216,11 +216,12 @@ def _check(job: Job, request: Request, listed: File | None) -> _Checked:
 
         file = Opened(contents, policy.layout, job.ranks.rank)
         step = file.step(step_in_name)
-        if not (job.translator or job.state.is_sharded()):
+        if job.translator:
+            file.read_all(job.translator)
+        elif not job.state.is_sharded():
             for name in job.state.optimizers.keys() - set(request.skip):
                 read_moments_onto_device(file, name, job.state.optimizers[name])
-        if job.translator or not job.state.is_sharded():
-            file.read_all(job.translator)
+            file.read_all(None)
         restoration = plan_restoration(
             file,
             job.state,

@@ -14,6 +14,7 @@ import torch
 
 from ckptreg._errors import MismatchError, StorageError
 from ckptreg._formats.blob import Blob, Record
+from ckptreg._formats.memory import memory_of
 from ckptreg._formats.stored import (
     ITEM_SIZES,
     Storage,
@@ -21,7 +22,6 @@ from ckptreg._formats.stored import (
     TorchValue,
     contiguous_strides,
 )
-from ckptreg._formats.tensors import memory_of
 from ckptreg.tools._tensors import Stream, dtype_of, place_in_file
 
 _PIECE = 2**18  # Elements that are cast at a time.
