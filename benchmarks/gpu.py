@@ -47,7 +47,7 @@ def saves(gigabytes: float, folder: Path, device: str) -> dict[str, float]:
 
         contenders = {
             "ckptreg": lambda turn: ours(turn, ""),
-            "ckptreg, overlapped": lambda turn: ours(turn, device),
+            "ckptreg, overlapped": lambda turn: ours(turn, "cuda"),
             "torch.save": with_torch,
             "DCP async, until done": lambda turn: with_dcp(turn)(),
             "ckptreg, stall": in_background,

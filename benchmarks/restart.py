@@ -30,7 +30,7 @@ def with_ckptreg(path: Path, state: Mapping[str, Any]) -> None:
 
 
 def with_overlap(path: Path, state: Mapping[str, Any]) -> None:
-    os.environ["CKPTREG_OVERLAP"] = next(state["model"].parameters()).device.type
+    os.environ["CKPTREG_OVERLAP"] = "cuda"
     with_ckptreg(path, state)
 
 

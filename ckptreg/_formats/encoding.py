@@ -87,7 +87,7 @@ class Encoded:
 
     def __iter__(self) -> Iterator[Any]:
         small = {"data.pkl": self._pickle, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
-        records = [(name, len(data), iter([data])) for name, data in small.items()]
+        records: list[Any] = [(name, len(data), [data]) for name, data in small.items()]
         with ExitStack() as rings:
             arriving = _arriving([data.source for data in self._data.values()], rings)
             for data in self._data.values():

@@ -25,7 +25,8 @@ def lanes_for(part_size: int) -> int:
 
 def parts_of(pieces: Iterable[Any], size: int) -> Iterator[bytes]:
     """The same bytes in parts of one size, and a last one that may be shorter."""
-    held, room = [], size
+    held: list[bytes] = []
+    room = size
     for piece in pieces:
         rest = memoryview(piece)
         while len(rest) >= room:
