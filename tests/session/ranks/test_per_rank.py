@@ -123,7 +123,7 @@ def one_difference(rank, trained, where):
     elif where == "bfloat16":
         replay.values = torch.full((4, 4), rank, dtype=torch.bfloat16)[::2, 1]
     elif where == "transposed":
-        square = torch.arange(4.0).view(2, 2)
+        square = torch.arange(2.0**16).view(256, 256)  # Large, so that it is compared late.
         replay.values = square.t() if rank else square
     return state
 
