@@ -103,6 +103,7 @@ def test_a_stray_job_is_refused_and_the_live_run_goes_on(s3):
         assert steps(live) == [1000, 1001]
 
 
+@pytest.mark.slow
 def test_a_copy_of_600_gib_fits_in_the_10_000_parts_that_s3_takes(s3, monkeypatch):
     ranges = []
 
