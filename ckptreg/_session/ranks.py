@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -23,6 +25,7 @@ R = TypeVar("R")
 
 _LONGEST_TIMEOUT = 1e8  # Seconds. gloo's clock overflows on an endless one.
 _HINT_AFTER = 60.0  # Seconds of waiting in a first call after which rank 0 says what it waits for.
+_WAIT_FOR_LAUNCHER = 5.0  # Seconds.
 _SAME_CALLS = (
     "Every rank must make the same calls in the same order. To save on rank 0 alone, or for any "
     "Checkpointer that one process uses by itself, pass distributed=False."
@@ -182,6 +185,10 @@ class _Connected(Ranks):
             if channel:
                 channel.close()
             if isinstance(error, UnreachableError):
+                if not error.timed_out and "TORCHELASTIC_RUN_ID" in os.environ:
+                    # torchrun reports the first failure that it sees as the cause, and then ends
+                    # the other ranks. That should be the rank that died, and not this one.
+                    time.sleep(min(_WAIT_FOR_LAUNCHER, self._timeout))
                 raise self._lost(topic, error) from error
             raise
 
