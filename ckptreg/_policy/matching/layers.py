@@ -109,7 +109,8 @@ class Side:
         # A square matrix is taken to be stored the same way round as its neighbours.
         ways = {_is_input_first(own) for own in shapes.values()} - {None}
         names = {path: path[len(block) :] for path in paths}
-        has_cross = any("cross" in words_of(name) for name in names.values())
+        present = {word for name in names.values() for word in words_of(name)}
+        unnamed = {"up", "down"} - present
         layers = []
         for path, name in names.items():
             keys, own, words = self._modules[path], shapes[path], words_of(name)
@@ -118,17 +119,37 @@ class Side:
                 own["weight"] = tuple(own["weight"][axis] for axis in axes)
             if len(own.get("weight", ())) == 1 and "bias" in own:
                 words |= {"norm"}
-            if has_cross and "attn" in words and "cross" not in words:
+            if "cross" in present and "attn" in words and "cross" not in words:
                 words |= {"self"}
-            # Of three matrices w1, w2 and w3, the outer two feed a gated unit if they are alike.
-            if path.endswith(("w1", "w3")):
-                pair = [self._modules.get(path[:-1] + n, {}).get("weight", "") for n in "13"]
-                if all(pair) and self._shapes[pair[0]] == self._shapes[pair[1]]:
-                    name += ".gate" if path.endswith("1") else ".up"
-                    words |= words_of(name)
+            if words == {"mlp"} and len(unnamed) == 1:  # Such as `ffn` beside `ffn_output`.
+                words |= unnamed
+            if path.endswith(("w1", "w3")) and self._feed_a_gated_unit(path[:-1]):
+                name += ".gate" if path.endswith("1") else ".up"
+                words |= words_of(name)
             tensors = {leaf: (key,) for leaf, key in keys.items()}
             layers.append(Layer(name, tensors, own, axes, words, role_of(name)))
+        return _with_sandwich_roles(layers) if block else layers
+
+    def _feed_a_gated_unit(self, stem: str) -> bool:
+        """Of w1, w2 and w3, the outer two do if they alone are alike. Some number them in turn."""
+        keys = (self._modules.get(stem + number, {}).get("weight", "") for number in "123")
+        first, second, third = map(self._shapes.get, keys)
+        return first == third != second
+
+
+def _with_sandwich_roles(layers: list[Layer]) -> list[Layer]:
+    """Set apart the norms after the attention and the MLP, in a block that also has them before.
+
+    Elsewhere the same names mean the MLP's only norm, so the two kinds must not be paired.
+    """
+    norms = [layer for layer in layers if "norm" in layer.words and not layer.role]
+    after_mlp = [layer for layer in norms if {"late", "mlp"} <= layer.words]
+    after_attention = [layer for layer in norms if "postattn" in layer.words]
+    if len(norms) < 4 or not after_mlp:
         return layers
+    # Where two norms are "after the attention", one of them is the MLP's first.
+    late = after_mlp if after_attention[1:] else after_mlp + after_attention
+    return [replace(layer, role="sandwich") if layer in late else layer for layer in layers]
 
 
 def template(name: str) -> str:

@@ -32,6 +32,7 @@ Pairs = list[tuple[Layer, Layer]]
 
 _MAX_COMPARISONS = 100_000
 _MAX_CANDIDATES = 8
+_HALVES = frozenset(["encoder", "decoder"])
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def _paired_stacks(theirs: list[Stack], ours: list[Stack]) -> Iterator[tuple[Sta
     def evidence(a: Stack, b: Stack) -> Words | None:
         if opposed(a.words, b.words) or not _paired_blocks(a, b):
             return None
+        if name_other_halves and _HALVES.isdisjoint(a.words | b.words):
+            return None
         if len(a.blocks) != len(b.blocks) and not (a.words & b.words or alone):
             return None
         facts = {
@@ -86,6 +89,9 @@ def _paired_stacks(theirs: list[Stack], ours: list[Stack]) -> Iterator[tuple[Sta
         return a.words & b.words | {fact for fact, holds in facts.items() if holds}
 
     alone = len(theirs) == len(ours) == 1
+    # Plain `blocks` are the encoder beside `decoder_blocks`, and the decoder beside an `encoder`.
+    halves = [_HALVES & {word for x in side for word in x.words} for side in (theirs, ours)]
+    name_other_halves = opposed(*halves)
     while found := _each_others_best(theirs, ours, evidence):
         yield from found
         theirs = [stack for stack in theirs if stack not in dict(found)]
@@ -187,7 +193,11 @@ class _Scope:
 
     def _each_kind(self, step: Callable[[list[Family], list[Family]], Pairs]) -> Pairs:
         theirs, ours = _families(self._theirs), _families(self._ours)
-        return [pair for kind in ours if kind in theirs for pair in step(theirs[kind], ours[kind])]
+        pairs: Pairs = []
+        for kind in filter(theirs.__contains__, ours):
+            doubtful = _numbered_apart(theirs[kind], ours[kind])
+            pairs += [(a, b) for a, b in step(theirs[kind], ours[kind]) if a not in doubtful]
+        return pairs
 
     def _by_name(self, theirs: list[Family], ours: list[Family]) -> Pairs:
         named = {template(family[0].name): family for family in ours}
@@ -376,7 +386,44 @@ def _parent(layer: Layer) -> str:
 
 
 def _zipped(theirs: Family, ours: Family) -> Pairs:
-    return list(zip(theirs, ours, strict=True)) if len(theirs) == len(ours) else []
+    if len(theirs) != len(ours):
+        return []
+    if _side_by_side(theirs) and list(map(_own_name, theirs)) != list(map(_own_name, ours)):
+        return []
+    return list(zip(theirs, ours, strict=True))
+
+
+def _own_name(layer: Layer) -> str:
+    return layer.name.rpartition(".")[2]
+
+
+def _side_by_side(family: Family) -> bool:
+    """Whether these are like the two inputs of a gated unit, which are numbered in either order.
+
+    Two matrices of one shape that is not square cannot run one after the other.
+    """
+    if len(family) != 2 or _parent(family[0]) != _parent(family[1]):
+        return False
+    first = family[0]
+    if len(first.shape) != 2 or _own_name(first).isdecimal():
+        return False
+    return first.shape[0] != first.shape[1] or "up" in first.words
+
+
+def _numbered_apart(theirs: list[Family], ours: list[Family]) -> set[Layer]:
+    """The source's norms whose numbers may count other norms than the target's do.
+
+    The second of `ln_1` and `ln_2` is the MLP's beside `cross_attn_ln`, but not beside `mlp_ln`.
+    """
+    numbered, named = [], []
+    for side in (theirs, ours):
+        norms = [family for family in side if "norm" in family[0].words]
+        bare = [family for family in norms if family[1:] and family[0].words == {"norm"}]
+        numbered.append({layer for family in bare for layer in family})
+        named.append({family[0].words for family in norms if family not in bare})
+    if not all(numbered) or named[0] == named[1]:
+        return set()
+    return numbered[0] if all(named) or len(numbered[0]) != len(numbered[1]) else set()
 
 
 def _shared_words(theirs: Family, ours: Family) -> Words | None:

@@ -20,7 +20,7 @@ _SPELLINGS = {
     "mlp gate": r"wi 0",
     "mlp down": r"4 h to h",
     "mlp up": r"wi( 1)?|c fc|intermediate|h to 4 h",
-    "mlp": r"ffns?|ffw?|feed ?forward|dense relu dense",
+    "mlp": r"ffns?|ffw?|feed ?forward|dense relu dense|(swi|ge)? ?glu",
     "magnitude": r"weight g|parametrizations weight original 0",
     "direction": r"weight v|parametrizations weight original 1",
     "q": r"w?q|query|queries",
@@ -122,7 +122,8 @@ def _opposed(first: Words, second: Words) -> bool:
 
 def turn(words: Words) -> float | None:
     """When a layer runs within its block, if its name says so. Only the order has a meaning."""
-    turns = {"cross": 2, "postattn": 1.5, "attn": 1, "up": 3.1, "down": 3.2, "mlp": 3, "out": 3}
+    # A plain `output` follows the MLP's up projection.
+    turns = {"cross": 2, "postattn": 1.5, "attn": 1, "up": 3, "down": 3.2, "mlp": 3.1, "out": 3.1}
     if "gate" in words:  # It runs beside the up projection, and either may be numbered first.
         return None
     for word, value in turns.items():
