@@ -36,7 +36,7 @@ def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, A
     choices = list(_likeliest(dict(candidates(data))).items())
     if not choices:
         where = name if key is None else f"{key!r} in {name}"
-        kind = "tensor" if hasattr(data, "shape") else type(data).__name__
+        kind = "tensor" if _is_tensor(data) else type(data).__name__
         held = listing(data) if isinstance(data, Mapping) else f"a {kind}"
         raise MismatchError(f"{where} has no state dict in it; it holds {held}.")
     if any(value is not choices[0][1] for _, value in choices):
@@ -79,14 +79,19 @@ def _is_state_dict(data: Mapping[Any, Any]) -> bool:
     if not all(isinstance(key, str) for key in data):
         return False
     values = [value for key, value in data.items() if not key.endswith("_extra_state")]
-    tensors = sum(hasattr(value, "shape") for value in values)
+    tensors = sum(map(_is_tensor, values))
     nested = any(isinstance(value, Mapping) and _has_tensors(value) for value in values)
     # A few tensors beside a nested state dict are a score or an RNG state, not the weights.
     return (tensors > len(values) / 2 if nested else tensors > 0) or (bool(data) and not values)
 
 
 def _has_tensors(data: Mapping[Any, Any]) -> bool:
-    return any(hasattr(value, "shape") for value in data.values())
+    return any(map(_is_tensor, data.values()))
+
+
+def _is_tensor(value: Any) -> bool:
+    # The class is asked first, since a lazy layer's tensor raises if it is asked for its shape.
+    return hasattr(type(value), "shape") or hasattr(value, "shape")
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -7,7 +7,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from pathlib import PurePosixPath
+from pathlib import PureWindowsPath
 from typing import Any
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
@@ -32,6 +32,8 @@ WEIGHTS = (
     "adapter_model.bin",
 )
 _INDEX = re.compile(r".*\.(bin|safetensors|pth?)\.index(\.\w+)?\.json")
+# The end of a name such as `model-00001-of-00003.safetensors`.
+SHARD = re.compile(r"-(\d{5,})-of-(\d{5,})(?:\.\w+)?(\.\w+)$")
 
 # Opens a file in the folder by its name there, or raises `NotFoundError`.
 OpenFile = Callable[[str], Blob]
@@ -96,8 +98,9 @@ def shard_of_each_key(index: Blob) -> dict[str, str]:
     try:
         shards: dict[str, str] = read_json(index)["weight_map"]
         for file in {*shards.values()}:
-            if (path := PurePosixPath(file)).is_absolute() or ".." in path.parts or "\\" in file:
-                raise ValueError(f"{file!r} is outside its folder")
+            path = PureWindowsPath(file)  # It knows drives and both kinds of slash.
+            if path.anchor or ".." in path.parts or not (path.name and file.isprintable()):
+                raise ValueError(f"{file!r} is not the name of a file in its folder")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise CorruptCheckpointError(
             f"{index.name} is not a sound index of shards ({type(error).__name__}: "

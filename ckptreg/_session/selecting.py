@@ -11,18 +11,24 @@ from ckptreg._storage.hub import is_on_hub
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_download, is_url, split
 
 _SELECTION = re.compile(r"(.+)@(best|latest|[0-9]{1,18})")
+_MISSPELLED = re.compile(r"(.+)[@:/](best|latest|last)", re.IGNORECASE)
 
 
 def selected(source: Source, options: StorageOptions) -> Source:
     """The path of the checkpoint that a source picks. Any other source is given back as it is."""
     text = as_text(source)
-    match = _SELECTION.fullmatch(text)
+    match = _SELECTION.fullmatch(text) or _MISSPELLED.fullmatch(text)
     if not match or is_on_hub(text) or is_download(text):
         return source
     store, name = split(text, options)
     # A file may really have such a name.
     if name in store.list() if is_url(text) else os.path.lexists(store.locate(name)):
         return source
+    if match.re is _MISSPELLED:
+        raise NotFoundError(
+            f"{text} does not exist. To pick a checkpoint of a run, write {match[1]}@best, "
+            "@latest or @STEP."
+        )
     # The tools know how to read a run without its plugins, and other trainers' runs as well.
     from ckptreg.tools._runs import open_run
 

@@ -98,6 +98,12 @@ def open_source(source: Source, options: StorageOptions = None, *, whole: bool =
     if sharded.MANIFEST not in names and not (sharded.has_parts(names) or is_trainers):
         if contents := pretrained.open_folder(folder, open_file):
             return contents
+        has_shards = any(map(pretrained.SHARD.search, names))
+        if has_shards and not any(map(pretrained.is_index, names)):
+            raise NotFoundError(
+                f"{folder} has shards but not their index, such as model.safetensors.index.json. "
+                "Its save or its download did not finish."
+            )
         # torch's archives hold one folder, so unzipping may have put that inside another.
         inner = [f"{name}/{part}" for part, item in names.items() if item.folder]
         for folder in [name, *inner[: len(names) == 1]]:

@@ -10,12 +10,11 @@ from contextlib import closing
 from ckptreg._errors import StorageError, warn
 from ckptreg._formats import trainer_folder
 from ckptreg._formats.locate import TORCH_SUFFIXES
-from ckptreg._formats.pretrained import shard_of_each_key
+from ckptreg._formats.pretrained import SHARD, shard_of_each_key
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._storage.store import Item, Store
 
 SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
-SHARD = re.compile(r"-(\d{5,})-of-(\d{5,})(?:\.\w+)?(\.\w+)$")
 
 # Data sets and other formats use `.bin` and `.pkl` too, so only these names promise torch's format.
 # They are those of transformers, accelerate, peft and diffusers.

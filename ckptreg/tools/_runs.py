@@ -17,6 +17,7 @@ from ckptreg._storage.sources import (
     Source,
     StorageOptions,
     as_text,
+    is_download,
     is_url,
     open_in,
     split,
@@ -113,7 +114,7 @@ def locked(run: Directory, *, take_over: bool) -> Iterator[None]:
 
 def is_folder(source: Source, options: StorageOptions) -> bool:
     """Whether a path or a URL is a folder. One that does not exist raises."""
-    if as_text(source).startswith(("http://", "https://")):
+    if is_download(as_text(source)):
         return False
     if is_url(as_text(source)) and "/" not in as_text(source).partition("://")[2].rstrip("/"):
         return bool(store_at(source, options).list())  # A bucket, which is in no folder.

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from ckptreg._formats.pretrained import SHARD
 from ckptreg._policy.layout import Layout, Match
-from ckptreg.tools._folders import SHARD, SUFFIXES
+from ckptreg.tools._folders import SUFFIXES
 
 # Only a word for a step makes a number one: `fold_3.pth` and `resnet50.pth` are no run. A decimal
 # or the start of a date is none either.

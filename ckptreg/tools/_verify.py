@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
 from ckptreg._formats.contents import Contents
-from ckptreg._formats.pretrained import is_index
+from ckptreg._formats.pretrained import SHARD, is_index
 from ckptreg._formats.sharded import MANIFEST, has_parts
 from ckptreg._formats.shared import FOLDER as SHARED
 from ckptreg._run.catalog import SET_ASIDE
@@ -32,7 +32,6 @@ from ckptreg._storage.sources import (
 )
 from ckptreg._storage.store import Item, Store
 from ckptreg.tools._folders import (
-    SHARD,
     has_checkpoint_name,
     has_trainers_folders,
     in_natural_order,

@@ -65,8 +65,12 @@ def test_a_missing_or_foreign_shard_is_named():
         ckptreg.load_weights(network(), "m")
 
 
+OUTSIDE = ["../a.safetensors", "..\\a.safetensors", "/a", "C:a", "", "a\0", "\ud800", None]
+
+
 @pytest.mark.parametrize(
-    "text", ["", "[]", '{"weight_map": 1}', '{"weight_map": {"w": "../a.safetensors"}}']
+    "text",
+    ["", "[]", '{"weight_map": 1}', *(json.dumps({"weight_map": {"w": file}}) for file in OUTSIDE)],
 )
 def test_a_bad_index_is_refused(text):
     os.mkdir("m")
@@ -74,6 +78,21 @@ def test_a_bad_index_is_refused(text):
     Path("m/model.safetensors.index.json").write_text(text)
     with pytest.raises(ckptreg.CorruptCheckpointError, match="index.json"):
         ckptreg.read("m")
+
+
+def test_shards_without_their_index_are_not_offered_one_by_one():
+    save_shards()
+    os.remove("m/model.safetensors.index.json")
+    with pytest.raises(ckptreg.NotFoundError, match="shards but not their index"):
+        ckptreg.read("m")
+
+
+def test_a_state_dict_with_a_lazy_layer_that_has_never_run():
+    source, model = (nn.Sequential(nn.Linear(2, 2), nn.LazyLinear(2)) for _ in range(2))
+    ckptreg.load_weights(model, source.state_dict())
+    assert torch.equal(model[0].weight, source[0].weight)
+    assert model[1].has_uninitialized_params()
+    assert [*tools.match(source.state_dict(), model).matched] == ["0.weight", "0.bias"]
 
 
 def test_only_the_needed_tensors_are_read():
@@ -184,6 +203,9 @@ def test_a_run_with_a_step_or_latest_or_best():
         ckptreg.read("run@9")
     with pytest.raises(ckptreg.NotFoundError, match="@latest, @best or @STEP"):
         ckptreg.read("run")
+    for guess in ("run/best", "run:latest", "run@last"):
+        with pytest.raises(ckptreg.NotFoundError, match="write run@best, @latest"):
+            ckptreg.read(guess)
     with pytest.raises(ckptreg.ConfigError, match="overwrite an input"):
         tools.convert("run@best", "run/e1.pt", overwrite=True)
     Path("run/e2.pt").write_bytes(b"")
