@@ -74,8 +74,8 @@ def signature(member: Any) -> str:
         return f"{member.name} = {member.value}"
     if member.is_function:
         return call(member.name, member.parameters, f" -> {member.returns}")
-    # Users catch or are given these, and do not make them. A private base is a detail.
-    if member.bases and not str(member.bases[0]).startswith("_"):
+    # Users catch or are given these, and do not make them. The surgery's base is a detail.
+    if member.bases and str(member.bases[0]) != "Edit":
         return f"class {member.name}({', '.join(map(str, member.bases))})"
     return call(f"class {member.name}", member.parameters, "")
 

@@ -62,6 +62,11 @@ def test_permute_transposes_matrices_and_passes_over_biases():
     assert_close(model(x), x @ source["weight"] + source["bias"])
 
 
+def test_a_permute_that_misses_its_square_matrix_says_so():
+    with pytest.warns(ckptreg.CheckpointWarning, match="'kernel' matches no key"):
+        load(nn.Linear(4, 4), nn.Linear(4, 4), {"type": "permute", "patterns": ["kernel"]})
+
+
 def test_permute_reorders_rows_for_the_other_rotary_convention():
     original, model, x = nn.Linear(4, 12), nn.Linear(4, 12), torch.randn(4)
     plugin = {"type": "permute", "patterns": [""], "view": [2, -1, 2], "axes": [0, 2, 1]}
@@ -132,6 +137,7 @@ def test_an_inflated_kernel_sees_the_mean_or_the_middle_frame(mode):
         ({"0.q.weight": (32, 8)}, {"type": "resize_positions", "patterns": "q"}, "dims=1"),
         ({"0.q.weight": (9, 7)}, {"type": "resize_positions", "patterns": "q"}, "in the model"),
         ({"0.q.bias": (9,)}, {"type": "select_rows", "patterns": "q", "rows": [9]}, "has 9 rows"),
+        ({"0.q.bias": (8,)}, {"type": "permute", "patterns": "q", "view": [3, -1]}, "be seen as"),
     ],
 )
 def test_surgery_that_cannot_be_right_is_refused(source, plugin, message):
