@@ -99,8 +99,10 @@ def shard_of_each_key(index: Blob) -> dict[str, str]:
         shards: dict[str, str] = read_json(index)["weight_map"]
         for file in {*shards.values()}:
             path = PureWindowsPath(file)  # It knows drives and both kinds of slash.
-            if path.anchor or ".." in path.parts or not (path.name and file.isprintable()):
-                raise ValueError(f"{file!r} is not the name of a file in its folder")
+            if path.anchor or ".." in path.parts:
+                raise ValueError(f"{file!r} is outside its folder")
+            if not (path.name and file.isprintable()):
+                raise ValueError(f"{file!r} is not the name of a file")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise CorruptCheckpointError(
             f"{index.name} is not a sound index of shards ({type(error).__name__}: "
