@@ -67,7 +67,8 @@ class _Manifest:
             "byteorder": sys.byteorder.encode(),
             "version": b"3\n",
         }
-        self._bytes = b"".join(zip_frames.archive((n, len(r), [r]) for n, r in records.items()))
+        entries = [(name, len(record), [record]) for name, record in records.items()]
+        self._bytes = b"".join(zip_frames.archive(entries, checksums={}))
         self.size_hint = len(self._bytes)
         try:
             detect.parse(Blob.of(self._bytes, "The manifest")).close()
