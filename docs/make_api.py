@@ -10,7 +10,7 @@ from typing import Any
 import griffe
 
 PAGE = Path(__file__).resolve().with_name("api.md")
-MODULES = ["ckptreg", "ckptreg.hookspecs", "ckptreg.testing", "ckptreg.tools"]
+MODULES = ["ckptreg", "ckptreg.hookspecs", "ckptreg.surgery", "ckptreg.testing", "ckptreg.tools"]
 LINE_LENGTH = 100
 INTRODUCTION = """\
 <!-- Generated from the docstrings. To update it: .venv/bin/python docs/make_api.py -->
@@ -18,6 +18,7 @@ INTRODUCTION = """\
 
 The public calls and classes, with their arguments, results and errors. The [tutorial](tutorial.md)
 shows how they fit together. The [mmengine](mmengine.md) and [mmcv](mmcv.md) Hooks, the
+[Lightning](lightning.md) and [transformers](transformers.md) callbacks, the
 [built-in plugins](library.md#plugins), the [policies](policies.md) and the [drop-ins](drop-ins.md)
 have pages of their own. In the signatures, `Source` is a path or a URL, and `PluginSpec` is a
 plugin's name, a `{"type": name, **options}` mapping, or an instance."""
@@ -73,7 +74,8 @@ def signature(member: Any) -> str:
         return f"{member.name} = {member.value}"
     if member.is_function:
         return call(member.name, member.parameters, f" -> {member.returns}")
-    if member.bases:  # Users catch or are given these, and do not make them.
+    # Users catch or are given these, and do not make them. The surgery's base is a detail.
+    if member.bases and str(member.bases[0]) != "Edit":
         return f"class {member.name}({', '.join(map(str, member.bases))})"
     return call(f"class {member.name}", member.parameters, "")
 

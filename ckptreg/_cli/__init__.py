@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import click
 
 import ckptreg
-from ckptreg._cli import files, policies, runs, writing
+from ckptreg._cli import files, matching, policies, runs, writing
 from ckptreg._cli.terminal import complain
 
 # The library's messages name Python's arguments; here they are options.
@@ -19,7 +19,7 @@ _IN_SHELL_TERMS = {
     r" \(init_key in a resume\)": "",
     r"\btake_over=True": "--take-over",
     r"\boverwrite=True": "--overwrite",
-    r"(?<=\s)(key|metric|mode|last|best)=(?=[\s.]|$)": r"--\1",
+    r"(?<=\s)(key|metric|mode|last|best|config)=(?=[\s.]|$)": r"--\1",
     r"\{'type': '(\w+)', \.\.\.\}": r"\1:option=value",
 }
 
@@ -27,8 +27,8 @@ _IN_SHELL_TERMS = {
 @click.group(
     commands=[
         *(files.inspect, files.verify, files.diff),
-        *(writing.convert, writing.average),
-        *(runs.ls, runs.prune, runs.pin, runs.unpin),
+        *(matching.match, writing.convert, writing.average),
+        *(runs.ls, runs.prune, runs.score, runs.pin, runs.unpin),
         *(policies.simulate, policies.plugins),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import gc
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from zlib_ng import zlib_ng
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, StorageError
-from ckptreg._formats.blob import Blob, Record
+from ckptreg._formats.blob import Blob, Record, by_blob
 from ckptreg._formats.limits import LimitError, MalformedError
+from ckptreg._formats.shared import References, SharedRecord
 from ckptreg._formats.stored import StoredTensor, leaves
 
 # What Python and torch raise when a file's values are not of the kind that the format says.
@@ -31,7 +33,12 @@ NONSENSE: tuple[Any, ...] = (
 
 @dataclass
 class Contents:
-    """An open file as plain data, with a ``StoredTensor`` for each tensor. Close it after use."""
+    """An open file as plain data, with a ``StoredTensor`` for each tensor. Close it after use.
+
+    ``folder`` has the files of a checkpoint that another program reads, by their paths in it.
+    ``config`` is the ``config.json`` of a model's folder. ``adapter_config`` is None unless this
+    is a peft adapter.
+    """
 
     blob: Blob
     format: str
@@ -39,19 +46,31 @@ class Contents:
     checksummed: bool = False
     records: Sequence[Record] = ()
     others: dict[str, Blob] = field(default_factory=dict)
+    folder: dict[str, Record] = field(default_factory=dict)
+    config: dict[str, Any] | None = None
+    adapter_config: dict[str, Any] | None = None
+    references: References | None = None  # Those of an incremental checkpoint.
 
     @property
     def name(self) -> str:
         return self.blob.name
 
-    def verify(self, advance: Callable[[int], object] = lambda size: None) -> None:
-        """Read every byte against its checksum, if it has one, and keep none."""
+    @property
+    def files(self) -> list[str]:
+        """The paths that are being read."""
+        return [blob.name for blob in [self.blob, *self.others.values()]]
+
+    def verify(
+        self, advance: Callable[[int], object] = lambda size: None, sound: Container[str] = ()
+    ) -> None:
+        """Read every byte against its checksum, if it has one, but for ``sound`` shared files."""
         tensors = [leaf for leaf in leaves(self.data) if isinstance(leaf, StoredTensor)]
         with reading(self.name):
             tensors += [part.open() for t in tensors if t.kind == "sharded" for part in t.parts]
             records = [*self.records, *(s.record for t in tensors for s in t.storages())]
-            for record in dict.fromkeys(records):
-                for chunk in record.chunks():
+            records = [r for r in records if not (isinstance(r, SharedRecord) and r.name in sound)]
+            for group, _ in by_blob(dict.fromkeys(records)):
+                for chunk in chain.from_iterable(record.chunks() for record in group):
                     advance(len(chunk))
 
     def close(self) -> None:

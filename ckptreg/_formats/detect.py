@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ckptreg._errors import CorruptCheckpointError
-from ckptreg._formats import safetensors, torch_legacy, torch_zip
+from ckptreg._formats import safetensors, shared, torch_legacy, torch_zip
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents, no_collection, reading
 
@@ -18,8 +18,8 @@ _IMPOSTORS = {
     "points to. Run `git lfs pull` in its repository.",
     rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": "is an HTML or XML page, such as a sign-in or error page, "
     "not a checkpoint. Download it again from a direct link.",
-    rb"(\xef\xbb\xbf)?\s*\{\s*\"": "is JSON text, not a checkpoint. If it is an index of shards or "
-    "an error from a server, get the file of weights itself.",
+    rb"(\xef\xbb\xbf)?\s*\{\s*\"": "is JSON text, not a checkpoint. If it is a config or an error "
+    "from a server, get the weights themselves. An index of shards is read from its folder.",
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": "is compressed. Unpack it first.",
     rb"\x89HDF|\x93NUMPY|GGUF": "is an HDF5, numpy or GGUF file. Convert it to torch's format or "
     "to safetensors first.",
@@ -30,7 +30,9 @@ def parse(blob: Blob) -> Contents:
     """Parse any checkpoint file. The result owns the blob, which is closed on an error."""
     try:
         with reading(blob.name), no_collection():
-            return _parse(blob)
+            contents = _parse(blob)
+            contents.data, contents.references = shared.without_tables(contents.data, blob)
+            return contents
     except BaseException:
         blob.close()
         raise

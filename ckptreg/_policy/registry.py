@@ -18,7 +18,15 @@ from ckptreg._policy.layout import Layout
 from ckptreg._policy.specs import PluginSpec, build
 from ckptreg._policy.weights import Purpose, Weights
 
-HOOKS = ("remap_keys", "should_keep", "on_save", "on_resume", "after_save")
+HOOKS = (
+    "remap_keys",
+    "should_keep",
+    "on_save",
+    "on_resume",
+    "after_save",
+    "after_score",
+    "after_delete",
+)
 
 
 class _Method(NamedTuple):
@@ -115,6 +123,10 @@ class Plugins:
 
     def implements(self, hook: str) -> bool:
         return any(method.hook == hook for method in self._methods)
+
+    def implementers(self, hook: str) -> list[str]:
+        """The names of the plugins that have a hook, in the order in which they are called."""
+        return [method.plugin for method in self._methods if method.hook == hook]
 
     def remap(self, weights: Weights, target: Mapping[str, Any], purpose: Purpose) -> None:
         self.hook.remap_keys(weights=weights, target=MappingProxyType(target), purpose=purpose)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, later_if_in_use, logger, warn
-from ckptreg._formats import detect
+from ckptreg._formats import detect, shared
 from ckptreg._formats.sharded import MANIFEST
 from ckptreg._policy.history import Track
 from ckptreg._policy.layout import Role
@@ -113,17 +113,20 @@ def _is_about_to_be_deleted(files: Files, file: File) -> bool:
 
 def _write_best_file(files: Files, source: File, name: str) -> None:
     """Copy a file record by record, verified, with the scores that have come since it was saved."""
-    from ckptreg._formats.encoding import Encoded  # It imports torch, which few callers need.
-
     store, layout, step = files.store, files.policy.layout, source.step or 0
     inner = f"/{MANIFEST}" if source.folder else ""
     with detect.parse(store.open(source.name + inner)) as contents:
         data = contents.data
+        if "files" in data[KEY]:  # Nothing can be left out of another program's files.
+            files.copy(source, name, "best")
+            return
+        from ckptreg._formats.encoding import Encoded  # It imports torch, which few callers need.
+
         for entry in layout.best_omits:
             data.pop(layout.keys.get(entry, entry), None)
         write_bests(data, _tracks(files), files.catalog.history, step)
         data[KEY]["metrics"] = dict(files.catalog.scores.get(step, {}))
-        encoded = Encoded(data)
+        encoded = Encoded(shared.with_tables(data))
         if source.folder:
             staging, parts = store.staging(name, str(source.id)), store.list(source.name)
             for part in parts.keys() - {MANIFEST}:

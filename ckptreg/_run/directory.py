@@ -11,14 +11,18 @@ from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import warn_if_score_stopped
-from ckptreg._run import aliases, pruning
+from ckptreg._run import aliases, inbox, pruning, temporary
 from ckptreg._run.catalog import Catalog
 from ckptreg._run.draft import Draft
 from ckptreg._run.files import Files
+from ckptreg._run.inbox import Message
 from ckptreg._run.index import INDEX, read_index, write_index
 from ckptreg._run.position import Lineage, Position
 from ckptreg._run.scan import Scan
+from ckptreg._run.sharing import SharedFolder
 from ckptreg._storage.store import Ready, Store
+
+Scored = tuple[int, Mapping[str, float]]  # A step, and scores that have come for it.
 
 
 class Directory:
@@ -41,6 +45,7 @@ class Directory:
         self.store, self.policy, self._take_over = store, policy, take_over
         self.files = Files(store, policy, Catalog(store.locate()), adopt)
         self.position = Position(lineage or Lineage())
+        self.shared = SharedFolder(store)
         self._scan: Scan | None = None
         self._claimed = self._has_saved = self._has_catalog = False
         self._catalog_is_current = False  # False until the first claim, and after a failed change.
@@ -81,6 +86,7 @@ class Directory:
         self.position.apply_to(scan.catalog)
         self._scan = scan
         self.use(scan.catalog)
+        self._apply(scan.messages.values())
         return scan
 
     def use(self, catalog: Catalog) -> None:
@@ -124,6 +130,26 @@ class Directory:
             "moved, the run goes on in a new one of the old name.",
         )
 
+    def finish(self) -> None:
+        """As the run's writer, release the directory, and leave no message waiting."""
+        if self._claimed:
+            self.release()
+            self.empty_inbox()
+
+    def empty_inbox(self) -> None:
+        """Take in the waiting messages, unless the directory has another writer, which will.
+
+        The inbox is read again after each release, since a message's sender may have found the
+        directory busy, and left it to this writer.
+        """
+        while inbox.read(self.store):
+            try:
+                self._claim_and_take_in()
+            except DirectoryBusyError:
+                return
+            finally:
+                self.release()
+
     def release(self) -> None:
         self._claimed = self._catalog_is_current = False
         self.store.release()
@@ -132,6 +158,10 @@ class Directory:
         """Write a drafted checkpoint, and then name it, tell the plugins and prune."""
         file, position = replace(draft.file, folder=ready.is_folder), self.position
         self.store.claim(self._take_over)
+        item = None if file.mark else self.scan.items.get(temporary.NAME)
+        has_temporary = temporary.make_way(self.files, item, position.lineage, file)
+        if draft.header.temporary:
+            return self._commit_temporary(draft, ready)
         self._has_saved = True
         was_diverged = any(old in position.lineage for old in self.catalog.marked_since_newest())
         with self._changing():
@@ -145,17 +175,31 @@ class Directory:
             position.advance_to(file)
             if file.mark:
                 pruning.prune_marked(self.files, file.name)
+                self.collect_shared()
             else:
-                self._update_names()
-                checkpoint = self._notify(draft.header.step)
-                self._prune()
+                if has_temporary:
+                    temporary.delete(self.files)
+                self._follow_up(saved=draft.header.step)
         if not file.mark:
             warn_if_score_stopped(self.policy.tracks, self.catalog.scores, self.history)
-            return checkpoint
+            return self.history.at(draft.header.step) or draft.checkpoint
         (logger.warning if was_diverged else warn)(
             f"{draft.checkpoint.path} is marked: {file.mark}. It replaces no sound checkpoint, and "
             "a resume passes over it."
         )
+        return draft.checkpoint
+
+    def _commit_temporary(self, draft: Draft, ready: Ready) -> Checkpoint:
+        """Replace the temporary checkpoint. Nothing else in the run changes."""
+        old = self.scan.items.get(temporary.NAME)
+        if old and old.folder != ready.is_folder:  # A file and a folder cannot replace each other.
+            self.store.delete(temporary.NAME)
+        self._prepare_index_for(temporary.NAME)
+        self.position.lineage.saves.add((draft.header.finished, draft.header.id))
+        self.store.publish(temporary.NAME, ready)
+        self.catalog.remove(temporary.NAME)  # A resume may have noted the old one's damage.
+        self.files.end_change()
+        self.collect_shared()
         return draft.checkpoint
 
     def record_unsaved_metrics(self, draft: Draft) -> None:
@@ -173,33 +217,27 @@ class Directory:
 
     def record_metrics(self, step: int, scores: Mapping[str, float]) -> None:
         """Add late scores to a checkpoint, and then name, notify and prune as after a save."""
-        self.claim()
+        self._claim_and_take_in()
         if step in self.position.marked or any(f.step == step for f in self.catalog.marked()):
             logger.info("Step %d is marked, so its scores do not count", step)
             return
         self._require(step)
-        before = self.catalog.winners(self.policy.tracks).items()
         with self._changing():
             self.catalog.add_scores(step, scores)
-            self._write_index()  # Before any file is replaced or deleted on the strength of it.
-            self._update_names()
-            if step in dict(self.catalog.winners(self.policy.tracks).items() - before).values():
-                self._notify(step)
-            self._prune()
+            self._follow_up(scored=[(step, scores)])
 
     def pin(self, step: int) -> None:
-        self.claim()
+        self._claim_and_take_in()
         self._require(step)
         with self._changing():
             self.catalog.pin(step)
 
     def unpin(self, step: int) -> None:
-        self.claim()
+        self._claim_and_take_in()
         if not self.catalog.is_protected(step):
             self._require(step)
         with self._changing():
-            self.catalog.unpin(step, self.policy.tracks)
-            self.position.release(step)
+            self._unpin(step)
 
     def adopt(self, steps: set[int]) -> None:
         self.claim()
@@ -213,9 +251,13 @@ class Directory:
 
     def prune(self) -> None:
         """Apply the policy now, with no save."""
-        self.claim()
+        self._claim_and_take_in()
         with self._changing():
             self._prune()
+
+    def collect_shared(self) -> None:
+        """Delete the shared tensors that the last deletions have left without a checkpoint."""
+        self.shared.collect(self.policy.layout, self.scan.items)
 
     def repair(self) -> None:
         """Finish what a dead writer left undone, unless a writer is at work.
@@ -248,15 +290,70 @@ class Directory:
             where = self.store.locate()
             warn(f"Checkpoints that {where} had are gone: {listing(names)}. {consequence}")
 
+    def _claim_and_take_in(self) -> None:
+        """Claim the directory for a change that must come after the messages that are waiting."""
+        self.claim()
+        if self.scan.messages:
+            with self._changing():
+                self._follow_up()
+
+    def _follow_up(self, saved: int | None = None, scored: Iterable[Scored] = ()) -> None:
+        """Do all that follows from a new file, from late scores, and from waiting messages."""
+        messages, hook = inbox.read(self.store), self.policy.plugins.hook
+        scored = [*scored, *self._apply(messages.values())]
+        if scored or messages:
+            self._write_index()  # Before a message goes, or any file on the strength of it.
+        for name in messages:
+            self.store.delete(name)
+        self._update_names()
+        history, winners = self.history, self.catalog.winners(self.policy.tracks).items()
+        new_bests = {
+            step
+            for step, scores in scored
+            for t, best in winners
+            if t.metric in scores and best == step
+        }
+        for step, scores in scored:
+            if checkpoint := history.at(step):
+                hook.after_score(checkpoint=checkpoint, metrics=dict(scores), history=history)
+        for step in sorted(new_bests if saved is None else {*new_bests, saved}):
+            hook.after_save(checkpoint=history.at(step), history=history)
+        self._prune()
+
+    def _apply(self, messages: Iterable[Message]) -> list[Scored]:
+        """Put what messages say in the catalog. Gives the steps that they score, and how."""
+        catalog, scored = self.catalog, list[Scored]()
+        for message in messages:
+            step, files = message.step, message.files_in(catalog)
+            if message.save and not files:
+                logger.info("A score or pin came for a save of step %d that has gone", step)
+            elif message.pinned:
+                catalog.pin(step)
+            elif message.pinned is False:
+                self._unpin(step)
+            elif not any(file.mark for file in files):
+                catalog.add_scores(step, message.scores)
+                catalog.await_scores(message.scores)
+                scored.append((step, message.scores))
+        return scored
+
+    def _unpin(self, step: int) -> None:
+        self.catalog.unpin(step, self.policy.tracks)
+        self.position.release(step)
+
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Store the index once the change is done."""
+        """Store the index once the change is done, and tell the plugins what it has deleted."""
+        before = self.history if self.policy.plugins.implements("after_delete") else History()
         try:
             yield
             self._write_index()
         except BaseException:
             self._catalog_is_current = False  # Only the disk can now say how far the change got.
             raise
+        for checkpoint in before:
+            if self.history.at(checkpoint.step) is None:
+                self.policy.plugins.hook.after_delete(checkpoint=checkpoint, history=self.history)
 
     def _prepare_index_for(self, name: str) -> None:
         """Make the stored index safe against a kill between a new file and its next update."""
@@ -274,14 +371,12 @@ class Directory:
         aliases.update(self.files)
         self.files.end_change()
 
-    def _notify(self, step: int) -> Checkpoint:
-        checkpoint = self.history.at(step)
-        assert checkpoint is not None
-        self.policy.plugins.hook.after_save(checkpoint=checkpoint, history=self.history)
-        return checkpoint
-
     def _prune(self) -> None:
+        if self.policy.plugins.implements("should_keep"):
+            # A pin that came while the plugins were at work must count now. It is taken in later.
+            self._apply(message for message in inbox.read(self.store).values() if message.pinned)
         judged = pruning.prune(self.files, now=self._take_over is None)
+        self.collect_shared()
         policy = self.policy.describe()
         if self._take_over and (self._has_saved or self.catalog.policy == policy):
             reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}
@@ -306,7 +401,7 @@ class Directory:
             # A visitor has only guessed the layout, so the run's first writer has to read other
             # programs' files for itself.
             ours = {name: file for name, file in catalog.files.items() if file.id}
-            if not (ours or catalog.pins or INDEX in self.scan.items):
+            if not (ours or catalog.pins or catalog.awaited or INDEX in self.scan.items):
                 return
             catalog = catalog.copy(files=ours, inherited={})
         write_index(self.store, catalog)

@@ -13,7 +13,7 @@ from ckptreg._policy.layout import Role
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import is_wanted
 from ckptreg._run.catalog import MARKED, SET_ASIDE, Catalog, File
-from ckptreg._storage.store import Store
+from ckptreg._storage.store import REPLACED, Store
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Files:
         adopt: Whether retention may delete files that the run did not write.
         release_held: Whether it may delete held ones, as ``ckptreg prune --adopt`` does.
         linked: The names that some link or pointer outside the layout leads to.
+        cautious: Whether the run's plugins are unknown, so that they may want any checkpoint.
     """
 
     store: Store
@@ -32,6 +33,7 @@ class Files:
     adopt: bool = False
     release_held: bool = False
     linked: Collection[str] = ()
+    cautious: bool = False
     _aside: str | None = field(default=None, init=False)
 
     def owns(self, file: File) -> bool:
@@ -42,6 +44,7 @@ class Files:
         if not file.folder:
             with closing(self.store.open(file.name)) as blob:
                 file = replace(file, size=blob.size)
+        self.catalog.remove(REPLACED + file.name)
         self.catalog.add(file)
 
     def copy(self, file: File, name: str, role: Role) -> None:
@@ -113,6 +116,12 @@ class Files:
                 "on from the newest checkpoint, resume with no source."
             )
 
+    def set_aside(self, file: File, *, as_copy: bool) -> object:
+        """Set aside a file that is not in the catalog. Gives the folder that it is now in."""
+        carry = self.store.copy if as_copy else self.store.move
+        carry(file.name, self._aside_name(file), folder=file.folder)
+        return self._aside_path()
+
     def end_change(self) -> None:
         """Have the next change set its files aside in a folder of its own."""
         self._aside = None
@@ -130,6 +139,7 @@ class Files:
         return (
             step in catalog.winners([*self.policy.tracks, *catalog.followed]).values()
             or catalog.is_protected(step)
+            or (self.cautious and step in catalog.primary_files())
             or is_wanted(self.policy.plugins, step, catalog.history)
         )
 

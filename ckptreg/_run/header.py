@@ -11,13 +11,15 @@ from ckptreg._formats.limits import MalformedError
 
 KEY = "ckptreg"
 FORMAT = 1
-# A checkpoint has this format only if its ranks hold different parameters or optimizer state.
+# A checkpoint has this format only if its ranks hold different parameters or optimizer state, if it
+# refers to shared tensors, if it is a sealed folder, or if it is temporary. A reader of format 1
+# would misread any of them.
 PER_RANK_FORMAT = 2
 
 
 @dataclass
 class Header:
-    """Format 1. ``docs/format.md`` describes each field; the last three are the state's to fill."""
+    """Format 1. ``docs/format.md`` describes each field; the last four are the state's to fill."""
 
     run: str
     id: str
@@ -33,14 +35,23 @@ class Header:
     held: dict[int, str] = field(default_factory=dict)
     mark: str = ""
     retried: int | None = None
+    temporary: dict[str, Any] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)
     key_prefix: str = ""
     state: dict[str, Any] = field(default_factory=dict)
     plugins: dict[str, Any] = field(default_factory=dict)
     ranks: list[dict[str, Any] | None] = field(default_factory=list)
+    files: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> int:
+        """The last step that the state has finished."""
+        return self.step - 1 if self.temporary else self.step
 
     def dump(self) -> dict[str, Any]:
-        return {"format": FORMAT, **vars(self)}
+        unused = {name for name in ("files", "temporary") if not getattr(self, name)}
+        version = PER_RANK_FORMAT if self.files or self.temporary else FORMAT
+        return {"format": version, **{k: v for k, v in vars(self).items() if k not in unused}}
 
 
 def header_of(contents: Contents) -> Header | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,13 +10,14 @@ from typing import Any
 
 import torch
 
-from ckptreg._errors import ConfigError, StorageError, logger
+from ckptreg._errors import ConfigError, StorageError, logger, warn
 from ckptreg._formats import sharded
-from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
+from ckptreg._formats.encoding import EmptyBytes, Encoded, checksum_of, in_memory_order
+from ckptreg._formats.memory import memory_of
 from ckptreg._formats.stored import map_leaves
-from ckptreg._formats.tensors import memory_of
 from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY, PER_RANK_FORMAT
+from ckptreg._session import incremental
 from ckptreg._session.comparing import Content, Differences, Joined, Outline, size_of
 from ckptreg._session.job import Job
 from ckptreg._session.merging import Key, Merger, Orders, Report
@@ -25,20 +25,25 @@ from ckptreg._session.payload import Payload
 from ckptreg._session.ranks import Ranks
 from ckptreg._session.sharding import Place, check_parts, torch_metadata, write_part
 from ckptreg._state.shards import LocalShard
-from ckptreg._storage.store import TEMPORARY, Ready, Store
+from ckptreg._storage.store import TEMPORARY, Ready
 
 
 @contextmanager
 def collected(
-    job: Job, ranks: Ranks, draft: Draft, payload: Payload
+    job: Job, ranks: Ranks, draft: Draft, payload: Payload, folder: str | None = None
 ) -> Iterator[Callable[[], Ready]]:
-    """Put a checkpoint together on all ranks. Gives a function with which rank 0 encodes it."""
+    """Put a checkpoint together on all ranks. Gives a function with which rank 0 encodes it.
+
+    ``folder`` is the staging folder of a sealed checkpoint, whose manifest this becomes.
+    """
+    encode_file = partial(incremental.encode, job)
     if payload.holdings is None:
-        yield lambda: Ready(Encoded({**payload.entries, KEY: payload.header(draft).dump()}))
+        yield lambda: Ready(encode_file({**payload.entries, KEY: payload.header(draft).dump()}))
         return
-    collection = _Collection(ranks, job.directory.store, draft, payload)
+    collection = _Collection(job, ranks, draft, payload, folder)
     try:
-        job.ranks_were_alike &= collection.collect(expect_replicas=payload.expect_replicas)
+        replicas = payload.expect_replicas and not folder
+        job.ranks_were_alike &= collection.collect(expect_replicas=replicas)
         yield collection.encode
     except Exception:
         try:
@@ -51,14 +56,18 @@ def collected(
 class _Collection:
     """One save's state on all ranks. Every rank calls ``collect``, and rank 0 then ``encode``."""
 
-    def __init__(self, ranks: Ranks, store: Store, draft: Draft, payload: Payload) -> None:
+    def __init__(
+        self, job: Job, ranks: Ranks, draft: Draft, payload: Payload, folder: str | None
+    ) -> None:
         assert payload.holdings is not None
+        self._job, store = job, job.directory.store
         self._ranks, self._store, self._header = ranks, store, payload.header(draft)
         self._entries, self._holdings = payload.entries, payload.holdings
         # An object store takes the parts under their final name, unless that would mix them up
         # with an older checkpoint.
         name, save_id = draft.file.name, draft.header.id
-        self._staging = store.staging(name, save_id) if draft.name_is_free else TEMPORARY + save_id
+        own = store.staging(name, save_id) if draft.name_is_free else TEMPORARY + save_id
+        self._staging = folder or own
         self._hidden = self._staging != name
         self._received: dict[Key, Any] = {}
         self._places: dict[Key, Place] = {}
@@ -84,7 +93,12 @@ class _Collection:
             return Ready(None, self._staging)
         data = self._data()
         if not self._is_folder:
-            return Ready(Encoded(data))
+            return Ready(incremental.encode(self._job, data))
+        if self._job.incremental:
+            warn(
+                "The ranks hold different state, so this run's checkpoints are folders. Those are "
+                "stored whole, in spite of incremental=True."
+            )
         parts = {part for part, _, _ in self._places.values()}
         check_parts(self._store, self._staging, parts)
         metadata = None
@@ -138,15 +152,10 @@ class _Collection:
     def _stage_while_comparing(self) -> bool:
         def digests() -> Any:
             if self._ranks.rank:
-                return self._outline.deferred_digests()
-            with ThreadPoolExecutor(1) as pool:
-                try:
-                    result: Callable[[], Any] = pool.submit(self._outline.deferred_digests).result
-                except RuntimeError:  # No thread starts at exit, or past a limit on processes.
-                    result = self._outline.deferred_digests
-                encoded = Encoded(self._data())
-                self._store.write(self._staging, encoded, encoded.size_hint)
-                return result()
+                return self._outline.deferred_digests(checksum_of)
+            encoded = incremental.encode(self._job, self._data())
+            self._store.write(self._staging, encoded, encoded.size_hint)
+            return self._outline.deferred_digests(encoded.checksum_of)
 
         self._is_staged = self._ranks.agree(
             "save.confirm", digests, lambda found: all(d.items() <= found[0].items() for d in found)

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import sys
 import threading
+import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakKeyDictionary
-
-import torch.distributed as dist
 
 from ckptreg import _errors
 from ckptreg._errors import CheckpointError, ConfigError, warn
-from ckptreg._session.channel import Channel, UnreachableError
+
+if TYPE_CHECKING:
+    from ckptreg._session.channel import Channel, UnreachableError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _LONGEST_TIMEOUT = 1e8  # Seconds. gloo's clock overflows on an endless one.
 _HINT_AFTER = 60.0  # Seconds of waiting in a first call after which rank 0 says what it waits for.
+_WAIT_FOR_LAUNCHER = 5.0  # Seconds.
 _SAME_CALLS = (
     "Every rank must make the same calls in the same order. To save on rank 0 alone, or for any "
     "Checkpointer that one process uses by itself, pass distributed=False."
@@ -54,9 +58,13 @@ class Ranks:
         """The same ranks, for a series of steps that may run beside other calls, on any thread."""
         return self
 
+    def give_up(self) -> None:
+        """Have the other ranks raise in their next step, without waiting for them to reach it."""
+
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    dist = sys.modules.get("torch.distributed")  # Without torch there is no process group.
+    return dist.get_world_size() if dist and dist.is_available() and dist.is_initialized() else 1
 
 
 def current(*, distributed: bool, timeout: float) -> Ranks:
@@ -64,6 +72,7 @@ def current(*, distributed: bool, timeout: float) -> Ranks:
         return Ranks()
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise ConfigError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    dist = sys.modules["torch.distributed"]
     world = _WORLDS.setdefault(dist.group.WORLD, _World(dist.get_rank(), dist.get_world_size()))
     return _Connected(world, min(timeout, _LONGEST_TIMEOUT))
 
@@ -119,6 +128,10 @@ class _Connected(Ranks):
     def apart(self, name: str) -> Ranks:
         return _Connected(self._world, self._timeout, name)
 
+    def give_up(self) -> None:
+        if self._world.channel:
+            self._world.channel.close()
+
     def agree(self, topic: str, local: Callable[[], T], lead: Callable[[list[T]], R]) -> R:
         causes: list[BaseException] = []  # This rank's own error, raised once the others know it.
 
@@ -159,6 +172,8 @@ class _Connected(Ranks):
     @contextmanager
     def _talking(self, topic: str) -> Iterator[Channel]:
         """The channel, which is closed if the exchange ends halfway. The other ranks see that."""
+        from ckptreg._session.channel import Channel, UnreachableError  # It imports torch.
+
         world, channel = self._world, self._fixed or self._world.channel
         try:
             if channel is None or (channel.is_closed and not self._fixed):
@@ -170,6 +185,10 @@ class _Connected(Ranks):
             if channel:
                 channel.close()
             if isinstance(error, UnreachableError):
+                if not error.timed_out and "TORCHELASTIC_RUN_ID" in os.environ:
+                    # torchrun reports the first failure that it sees as the cause, and then ends
+                    # the other ranks. That should be the rank that died, and not this one.
+                    time.sleep(min(_WAIT_FOR_LAUNCHER, self._timeout))
                 raise self._lost(topic, error) from error
             raise
 

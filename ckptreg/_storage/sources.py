@@ -6,13 +6,17 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
-from ckptreg._formats import detect, sharded
-from ckptreg._formats.contents import Contents
+from ckptreg._formats import dcp, detect, pretrained, sealed, sharded, shared, trainer_folder
+from ckptreg._formats.blob import Blob
+from ckptreg._formats.contents import Contents, reading
+from ckptreg._formats.zip_frames import SEAL_SIZE
+from ckptreg._storage.hub import is_on_hub, open_on_hub
 from ckptreg._storage.local import LocalStore
-from ckptreg._storage.store import Store
+from ckptreg._storage.store import UNFINISHED, Store
 
 Source = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -28,6 +32,8 @@ def as_text(source: Source) -> str:
 
 def scheme_of(text: str) -> str | None:
     """A URL's scheme, such as "s3" or "simplecache::s3", or None for a path."""
+    if "://" not in text:  # Importing fsspec would add a tenth to a restart from a disk.
+        return None
     from fsspec.core import split_protocol
 
     scheme: str | None = split_protocol(text)[0]
@@ -64,18 +70,40 @@ def split(source: Source, options: StorageOptions = None) -> tuple[Store, str]:
     return store_at(folder or ".", options), name
 
 
-def open_source(source: Source, options: StorageOptions = None) -> Contents:
-    """Parse the checkpoint at a path or a URL, leaving its tensors in the file."""
+def open_source(source: Source, options: StorageOptions = None, *, whole: bool = False) -> Contents:
+    """Parse the checkpoint at a path or a URL, leaving its tensors in the file.
+
+    A folder from transformers' Trainer gives its weights, or with ``whole`` all its files.
+    """
     if is_download(as_text(source)):
         from ckptreg._storage.download import open_url
 
         return detect.parse(open_url(as_text(source)))
+    if is_on_hub(as_text(source)):
+        return open_on_hub(as_text(source), options)
     store, name = split(source, options)
     if not store.is_folder(name):
         if name == "data.pkl" and _is_unzipped(store.list()):
             raise _unzipped(store.locate())
-        return open_in(store, name, folder=False)
-    if sharded.MANIFEST not in (names := store.list(name)) and not sharded.has_parts(names):
+        file = pretrained.parse(name, store.open(name), store.open)
+        return with_shared_tensors(file, store, name, options)
+    names, folder = store.list(name), str(store.locate(name))
+
+    def open_file(file: str) -> Blob:
+        return store.open(f"{name}/{file}")
+
+    if _is_plain_dcp(names):
+        return dcp.parse(folder, names, open_file)
+    is_trainers = whole and trainer_folder.is_one(name, names)
+    if sharded.MANIFEST not in names and not (sharded.has_parts(names) or is_trainers):
+        if contents := pretrained.open_folder(folder, open_file):
+            return contents
+        has_shards = any(map(pretrained.SHARD.search, names))
+        if has_shards and not any(map(pretrained.is_index, names)):
+            raise NotFoundError(
+                f"{folder} has shards but not their index, such as model.safetensors.index.json. "
+                "Its save or its download did not finish."
+            )
         # torch's archives hold one folder, so unzipping may have put that inside another.
         inner = [f"{name}/{part}" for part, item in names.items() if item.folder]
         for folder in [name, *inner[: len(names) == 1]]:
@@ -83,40 +111,111 @@ def open_source(source: Source, options: StorageOptions = None) -> Contents:
                 raise _unzipped(store.locate(folder))
         raise NotFoundError(
             f"{store.locate(name)} is a directory, not a checkpoint. Name a file in it; it has "
-            f"{listing(sorted(n for n in names if not n.startswith('.')))}."
+            f"{listing(sorted(n for n in names if not n.startswith('.')))}. To take weights from "
+            "a run's directory, add @latest, @best or @STEP to its name."
         )
     return open_in(store, name, folder=True)
 
 
+def open_model(source: Source, options: StorageOptions = None) -> Contents:
+    """As ``open_source``, for a caller that wants weights.
+
+    Unless a sealed folder's manifest has a module, those are in the framework's files. Each of
+    them is checked against the manifest as it is opened.
+    """
+    manifest = open_source(source, options)
+    if manifest.format != sealed.FORMAT or sealed.has_modules(manifest):
+        return manifest
+    store, name = split(source, options)
+
+    def open_file(file: str) -> Blob:
+        with reading(manifest.name):
+            for _ in manifest.folder[file].chunks() if file in manifest.folder else ():
+                pass
+        return store.open(f"{name}/{file}")
+
+    with manifest:
+        if weights := pretrained.open_folder(manifest.name, open_file):
+            return weights
+    raise NotFoundError(
+        f"{manifest.name} has no weights under a usual name. Name a file in it; it has "
+        f"{listing(manifest.folder)}."
+    )
+
+
 def open_in(store: Store, name: str, *, folder: bool) -> Contents:
     if not folder:
-        return detect.parse(store.open(name))
+        return with_shared_tensors(detect.parse(store.open(name)), store, name)
+    where = str(store.locate(name))
+
+    def open_file(file: str) -> Blob:
+        return store.open(f"{name}/{file}")
+
     try:
-        manifest = detect.parse(store.open(f"{name}/{sharded.MANIFEST}"))
+        manifest = detect.parse(open_file(sharded.MANIFEST))
     except NotFoundError as error:
-        if sharded.MANIFEST not in (names := store.list(name)) and sharded.has_parts(names):
-            if any(map(_TORCHS_PART.fullmatch, names)):
-                raise ConfigError(_plain_dcp(store, name)) from None
-            raise no_manifest(store, name) from error
-        raise
-    return sharded.assemble(manifest, str(store.locate(name)), lambda p: store.open(f"{name}/{p}"))
+        names = store.list(name)
+        if not names or sharded.MANIFEST in names or UNFINISHED in names:
+            raise  # A writer is at work on it, or has removed it.
+        if _is_plain_dcp(names):
+            raise ConfigError(_not_of_a_run(store, name)) from None
+        if trainer_folder.is_one(name, names):
+            return trainer_folder.parse(where, store.walk(name), open_file)
+        raise no_manifest(store, name) from error
+    return sealed.with_files(sharded.assemble(manifest, where, open_file), open_file)
+
+
+def with_shared_tensors(
+    contents: Contents, store: Store, name: str, options: StorageOptions = None
+) -> Contents:
+    """Let an incremental checkpoint find its shared tensors. Any other is left as it is."""
+    if contents.references is None:
+        return contents
+    seal = _seal(contents.blob)
+    # They are beside the file, or beside what it links to, or above `set_aside/<date>/`.
+    location = store.locate(name)
+    folder = os.path.dirname(location if isinstance(location, str) else os.path.realpath(location))
+    folder = re.sub(r"[/\\]set_aside[/\\][^/\\]+$", "", folder)
+
+    def find(file: str) -> Blob | None:
+        with suppress(NotFoundError):
+            return store.open(f"{shared.FOLDER}/{file}")
+        if folder != str(store.locate()):
+            with suppress(NotFoundError):
+                return store_at(folder, options).open(f"{shared.FOLDER}/{file}")
+        with closing(store.open(name)) as now:  # If a writer has pruned it, this says so.
+            if _seal(now) != seal:
+                raise NotFoundError(f"{contents.name} was replaced while it was read.")
+        return None
+
+    contents.references.find = find
+    return contents
+
+
+def _seal(blob: Blob) -> bytes:
+    """The checksum at a file's end, which tells one save from another."""
+    with reading(blob.name):
+        return blob.read(blob.size - SEAL_SIZE, SEAL_SIZE)
 
 
 def no_manifest(store: Store, name: str) -> CorruptCheckpointError:
-    if any(map(_TORCHS_PART.fullmatch, store.list(name))):
-        return CorruptCheckpointError(_plain_dcp(store, name))
+    if _is_plain_dcp(store.list(name)):
+        return CorruptCheckpointError(_not_of_a_run(store, name))
     return CorruptCheckpointError(
         f"{store.locate(name)} is a folder with no {sharded.MANIFEST}: it has lost that, or "
         "ckptreg did not write it."
     )
 
 
-def _plain_dcp(store: Store, name: str) -> str:
-    folder = str(store.locate(name))
+def _is_plain_dcp(names: Collection[str]) -> bool:
+    """torch names its parts like ``__0_0.distcp``. Any others are ours, and need their manifest."""
+    return sharded.MANIFEST not in names and any(map(_TORCHS_PART.fullmatch, names))
+
+
+def _not_of_a_run(store: Store, name: str) -> str:
     return (
-        f"{folder} was written by torch.distributed.checkpoint, whose own folders ckptreg does not "
-        "read. If you trust it, make one file of it and name that: python -m "
-        f"torch.distributed.checkpoint.format_utils dcp_to_torch {shlex.quote(folder)} weights.pth"
+        f"{store.locate(name)} was written by torch.distributed.checkpoint, so it is no checkpoint "
+        "of a run. To take its weights, name it as init_from."
     )
 
 

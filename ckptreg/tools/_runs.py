@@ -7,14 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from ckptreg._errors import ConfigError, DirectoryBusyError, suggestion
+from ckptreg._formats import shared
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.directory import Directory
+from ckptreg._storage.lease import LEASE
 from ckptreg._storage.sources import (
     Source,
     StorageOptions,
     as_text,
+    is_download,
     is_url,
     open_in,
     split,
@@ -32,16 +35,18 @@ def open_run(
     options: StorageOptions = None,
     *,
     adopt: bool = False,
+    metrics_to_come: bool = False,
 ) -> Directory:
-    """Open anyone's run directory as a visitor."""
+    """Open anyone's run directory as a visitor. A plugin's metric must be one that it has."""
     if not is_folder(directory, options):
         raise ConfigError(f"{as_text(directory)} is a file. Name its run's directory.")
     store, listed = store_at(directory, options), Plugins(plugins)
     items = store.list()
     run = Directory(store, policy_for(store, items, listed), adopt=adopt)
     run.files.release_held, run.files.linked = adopt, _linked(store, items, run.policy.layout)
+    run.files.cautious = not listed.implements("should_keep")
     held = {metric for scores in run.catalog.scores.values() for metric in scores}
-    for track in listed.tracks():
+    for track in () if metrics_to_come else listed.tracks():
         if track.keep and held and track.metric not in held:
             raise ConfigError(
                 f"{store.locate()} has no score {track.metric!r}. {suggestion(track.metric, held)}"
@@ -81,13 +86,18 @@ def plugins_as_in(run: Directory) -> Iterator[None]:
         yield
 
 
+def may_lock(run: Directory) -> bool:
+    """False at a URL with no lease, where a writer that takes none may be live, and would stop."""
+    return not is_url(str(run.store.locate())) or LEASE in run.scan.items
+
+
 @contextmanager
 def locked(run: Directory, *, take_over: bool) -> Iterator[None]:
     """Be the directory's writer for a moment."""
     where = run.store.locate()
-    if is_url(str(where)) and not take_over:
+    if not (take_over or may_lock(run)):
         raise ConfigError(
-            f"{where} has no lock, and a change would stop any run that is still writing "
+            f"{where} has no lease, and a change would stop any run that is still writing "
             "there. If none is, pass take_over=True."
         )
     try:
@@ -104,7 +114,7 @@ def locked(run: Directory, *, take_over: bool) -> Iterator[None]:
 
 def is_folder(source: Source, options: StorageOptions) -> bool:
     """Whether a path or a URL is a folder. One that does not exist raises."""
-    if as_text(source).startswith(("http://", "https://")):
+    if is_download(as_text(source)):
         return False
     if is_url(as_text(source)) and "/" not in as_text(source).partition("://")[2].rstrip("/"):
         return bool(store_at(source, options).list())  # A bucket, which is in no folder.
@@ -113,6 +123,13 @@ def is_folder(source: Source, options: StorageOptions) -> bool:
         return True
     store.open(name).close()
     return False
+
+
+def shared_size(store: Store) -> int:
+    """The room that a run's shared tensors take."""
+    return sum(
+        item.size for name, item in store.list(shared.FOLDER).items() if shared.NAME.fullmatch(name)
+    )
 
 
 def size_of(store: Store, name: str, item: Item) -> int:

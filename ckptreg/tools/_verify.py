@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
+from ckptreg._formats.contents import Contents
+from ckptreg._formats.pretrained import SHARD, is_index
 from ckptreg._formats.sharded import MANIFEST, has_parts
+from ckptreg._formats.shared import FOLDER as SHARED
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.header import header_of
 from ckptreg._run.index import INDEX
 from ckptreg._secrets import scrub
+from ckptreg._session.selecting import selected
+from ckptreg._storage.hub import is_on_hub
 from ckptreg._storage.sources import (
     Source,
     StorageOptions,
     as_text,
+    is_download,
     open_in,
     open_source,
     split,
@@ -25,10 +32,9 @@ from ckptreg._storage.sources import (
 )
 from ckptreg._storage.store import Item, Store
 from ckptreg.tools._folders import (
-    SHARD,
     has_checkpoint_name,
+    has_trainers_folders,
     in_natural_order,
-    is_index,
     shards_in,
     starts_as_checkpoint,
 )
@@ -100,7 +106,7 @@ def verify_with_progress(
     results, jobs = [], list[_Job]()
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         try:
-            jobs += _jobs(as_text(source), storage_options)
+            jobs += _jobs(as_text(selected(source, storage_options)), storage_options)
         except CheckpointError as error:
             jobs.append(_settled(str(source), "unreadable", str(error)))
     done, total = 0, sum(job.size for job in jobs)
@@ -110,9 +116,10 @@ def verify_with_progress(
         done += size
         progress(done, max(done, total))
 
+    sound: dict[str, set[str]] = defaultdict(set)  # By folder, the shared tensors read so far.
     for job in jobs:
-        end = done + job.size
-        if result := job.outcome or _check(job, storage_options, advance, finite=finite):
+        end, shared = done + job.size, sound[os.path.dirname(job.source)]
+        if result := job.outcome or _check(job, storage_options, advance, shared, finite=finite):
             results.append(result)
         else:
             jobs += _in_its_place(job, jobs, storage_options)
@@ -121,7 +128,7 @@ def verify_with_progress(
 
 
 def _jobs(source: str, options: StorageOptions) -> list[_Job]:
-    if is_folder(source, options):
+    if not is_on_hub(source) and is_folder(source, options):
         jobs = list(_in_folder(source, options))
         if not _checks_any(jobs):
             raise NotFoundError(f"{source} has no checkpoints in it that ckptreg can check.")
@@ -135,7 +142,7 @@ def _jobs(source: str, options: StorageOptions) -> list[_Job]:
 
 
 def _is_index(source: str) -> bool:
-    return is_index(source) and not source.startswith(("http://", "https://"))
+    return is_index(source) and not (is_download(source) or is_on_hub(source))
 
 
 def _checks_any(jobs: list[_Job]) -> bool:
@@ -145,21 +152,27 @@ def _checks_any(jobs: list[_Job]) -> bool:
 def _in_folder(folder: str, options: StorageOptions) -> Iterator[_Job]:
     store = store_at(folder, options)
     items = store.list()
-    # torch names its parts `__0_0.distcp`. Any others are ours, and need their manifest.
-    if has_parts(name for name in items if MANIFEST in items or not name.startswith("__")):
-        yield _Job(folder, sum(item.size for item in items.values()))
+    if MANIFEST in items or has_parts(items):
+        yield _Job(folder, sum(store.walk().values()))
         return
     ours = INDEX in items or any(i.folder and has_checkpoint_name(n) for n, i in items.items())
-    run = open_run(folder, (), options) if ours else None
+    run = open_run(folder, (), options) if ours or has_trainers_folders(store, items) else None
     for name in sorted(items, key=in_natural_order):
         item, path = items[name], f"{folder.rstrip('/')}/{name}"
         if name.startswith(".") or item.target in items or (run and name in run.scan.leftovers):
+            continue
+        if (
+            name == SHARED and item.folder
+        ):  # Its files are checked with the checkpoints that need them.
             continue
         in_run = bool(run and INDEX in items and run.policy.layout.match(name))
         try:
             if in_run or (not item.folder and _is_checkpoint(store, name, item)):
                 yield _Job(path, size_of(store, name, item), None if item.target else folder)
             elif item.folder:
+                # The Trainer's folder may be unfinished although each file in it is sound.
+                if run and (file := run.catalog.files.get(name)) and file.damage:
+                    yield _settled(path, "damaged", file.damage)
                 yield from _in_subfolder(store, name, item, path, options)
             else:
                 yield _settled(path, "skipped")
@@ -190,8 +203,7 @@ def _in_subfolder(
         # A live writer may replace a sharded checkpoint, which is then looked for in its run again.
         run = None if item.target else path.rpartition("/")[0]
         return [job._replace(run=run) if job.source == path else job for job in jobs]
-    why = "torch.distributed.checkpoint wrote it, and ckptreg reads only its own such folders."
-    return [_settled(path, "skipped", why if sharded else "No checkpoint was found in it.")]
+    return [_settled(path, "skipped", "No checkpoint was found in it.")]
 
 
 def _shards_without_index(folder: str, items: Mapping[str, Item]) -> Iterator[_Job]:
@@ -218,21 +230,27 @@ def _in_its_place(missed: _Job, known: list[_Job], options: StorageOptions) -> l
 
 
 def _check(
-    job: _Job, options: StorageOptions, advance: Callable[[int], None], *, finite: bool
+    job: _Job,
+    options: StorageOptions,
+    advance: Callable[[int], None],
+    shared: set[str],
+    *,
+    finite: bool,
 ) -> Verification | None:
     path = scrub(job.source)
     try:
         if _is_index(job.source):
             _check_index(job.source, options)
             return Verification(path, "unverified")
-        with open_source(job.source, options) as contents:
+        with open_source(job.source, options, whole=True) as contents:
             header_of(contents)
-            contents.verify(advance)
+            contents.verify(advance, shared)
+            shared.update(contents.references.files if contents.references else ())
             counts = None
             if finite:
                 from ckptreg.tools._tensors import non_finite
 
-                counts = non_finite(contents)
+                counts = non_finite(contents) | _non_finite_in_files(job.source, contents, options)
     except CheckpointError as error:
         if job.run and isinstance(error, NotFoundError):
             return None  # A live run has pruned or replaced it since the listing.
@@ -241,6 +259,18 @@ def _check(
     if counts:
         return Verification(path, "non-finite", f"{path} holds NaN or Inf.", counts)
     return Verification(path, "ok" if contents.checksummed else "unverified", None, counts)
+
+
+def _non_finite_in_files(source: str, folder: Contents, options: StorageOptions) -> dict[str, int]:
+    """The counts for a framework's own files, each key after its file's name."""
+    from ckptreg.tools._tensors import non_finite
+
+    counts: dict[str, int] = {}
+    for path in (path for path, file in folder.folder.items() if file.size):
+        if starts_as_checkpoint(store := store_at(source, options), path):
+            with open_in(store, path, folder=False) as contents:
+                counts |= {f"{path}:{key}": count for key, count in non_finite(contents).items()}
+    return counts
 
 
 def _check_index(source: str, options: StorageOptions) -> None:

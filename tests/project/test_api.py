@@ -12,7 +12,7 @@ from ckptreg import hookspecs
 from support.runs import ROOT
 
 PROJECTS = [f"ckptreg_{name}" for name in ("swin", "ovsegmentor", "softgroup", "xclip")]
-MODULES = ["ckptreg", "ckptreg.tools", "ckptreg.testing", *PROJECTS]
+MODULES = ["ckptreg", "ckptreg.surgery", "ckptreg.tools", "ckptreg.testing", *PROJECTS]
 # These keep the signatures of the source projects' functions, so they need only be listed.
 DROP_INS = [f"{name}.compat" for name in PROJECTS]
 # The reference is made from the docstrings, so it would show any name at all.
@@ -77,7 +77,7 @@ def missing_sections(value):
 
 def test_the_manual_shows_every_public_name():
     names = [name for name, _ in (*public_api(), *exported(DROP_INS))]
-    names += [*HOOKS, "MMEngineHook", "MMCVHook"]
+    names += [*HOOKS, "MMEngineHook", "MMCVHook", "LightningCallback", "TransformersCallback"]
     names += [point.name for point in distribution("ckptreg").entry_points]
     shown = words_shown_as_code()
     assert [name for name in names if name.rpartition(".")[2] not in shown] == []

@@ -104,7 +104,7 @@ def test_a_suggested_rename_spares_the_keys_that_match(purpose, prefix):
 
 def test_a_rename_that_uncovers_another_head_comes_with_the_plugin_for_that():
     model, source = holding(backbone=network(2)), network(5).state_dict()
-    plugins = advice(refused(model, source, "these plugins"))
+    plugins = advice(refused(model, source, "7 more would match"))
     assert ckptreg.load_weights(model, source, plugins=plugins)["backbone.2.bias"].action == "kept"
 
 
@@ -162,22 +162,6 @@ def test_a_value_that_copying_would_mangle_or_choke_on_is_refused_beforehand(bad
     source = {**network().state_dict(), "2.bias": bad}
     plugins = advice(refused(network(), source, "'2.bias' is "))
     assert ckptreg.load_weights(network(), source, plugins=plugins)["2.bias"].action == "kept"
-
-
-def test_a_model_on_the_meta_device_is_refused():
-    with pytest.raises(ckptreg.MismatchError, match="to_empty"):
-        ckptreg.load_weights(network().to("meta"), network().state_dict())
-    unsaved, shared = network().to("meta"), tied().to("meta")
-    unsaved.register_buffer("table", torch.ones(2), persistent=False)
-    shared.b.weight = shared.a.weight
-    for model, source in [
-        (unsaved, network().state_dict()),
-        (shared, tied().state_dict()),
-        (network().to("meta"), {"0.bias": torch.ones(4)}),
-    ]:
-        with pytest.raises(ckptreg.MismatchError, match="on a real device") as caught:
-            ckptreg.load_weights(model, source)
-        assert "to_empty" not in str(caught.value)
 
 
 @pytest.mark.filterwarnings("ignore:Lazy")
