@@ -60,6 +60,8 @@ class RemoteStore(Store):
         self._root: str = root.rstrip("/")
         protocol = self._fs.protocol
         self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
+        self._is_single_lane = bool(self._protocols & _SINGLE_LANE)
+        self._one_reader = threading.RLock() if self._is_single_lane else nullcontext()
         self._is_s3fs = hasattr(type(self._fs), "call_s3")
         declared = getattr(self._fs, "is_object_store", False)  # By an adapter's own file system.
         self._is_object_store = declared is True or bool(self._protocols & _OBJECT_STORES)
@@ -202,9 +204,13 @@ class RemoteStore(Store):
         file = self._fs.open(path, "wb", block_size=part, **self._write_options)
         # adlfs sends the blocks of one write together.
         batch = part * multipart.lanes_for(2 * part) if "az" in self._protocols else part
+        parts = multipart.parts_of(pieces, batch)
         try:
-            # Each write goes out while the next is being made.
-            list(threads.ahead(file.write, multipart.parts_of(pieces, batch), 1))
+            if self._is_single_lane:  # The parts may be read over the same connection.
+                for data in parts:
+                    file.write(data)
+            else:  # Each write goes out while the next is being made.
+                list(threads.ahead(file.write, parts, 1))
             self._lease.confirm()
             file.close()
         except BaseException:
@@ -312,7 +318,7 @@ class _RemoteBlob(RangedBlob):
 
     def __init__(self, store: RemoteStore, name: str) -> None:
         self._store, self._file_name = store, name
-        with store._doing("open", name):
+        with store._one_reader, store._doing("open", name):
             file, self._version = self._open()
             file.seek(0, os.SEEK_END)
             size = file.tell()
@@ -320,13 +326,12 @@ class _RemoteBlob(RangedBlob):
         # s3fs names the version in each request, so S3 itself refuses one that is out of date.
         self._may_mix = isinstance(file, AbstractBufferedFile) and "s3" not in store._protocols
         is_whole = isinstance(file, io.BytesIO)  # The driver has already fetched all of it.
-        lanes = 1 if is_whole or store._protocols & _SINGLE_LANE else multipart.LANES
-        self._one_lane = threading.Lock() if lanes == 1 else nullcontext()
-        super().__init__(store.locate(name), size, self._download, lanes)
+        lanes = 1 if is_whole or store._is_single_lane else multipart.LANES
+        super().__init__(store.locate(name), size, self._download_in_turn, lanes)
 
     def close(self) -> None:
         super().close()
-        with self._store._doing("close", self._file_name):
+        with self._store._one_reader, self._store._doing("close", self._file_name):
             while self._idle:
                 self._idle.pop().close()
 
@@ -339,9 +344,13 @@ class _RemoteBlob(RangedBlob):
             file = io.BytesIO(file.getvalue())
         return file, [info.get(key) for key in _VERSION]
 
+    def _download_in_turn(self, offset: int, size: int) -> bytes:
+        with self._store._one_reader:  # Other threads may be reading other files of the store.
+            return self._download(offset, size)
+
     def _download(self, offset: int, size: int) -> bytes:
         try:
-            with self._one_lane, self._store._doing("read", self._file_name):
+            with self._store._doing("read", self._file_name):
                 file = self._idle_file()
                 try:
                     file.seek(offset)

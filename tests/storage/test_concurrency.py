@@ -4,6 +4,7 @@ import io
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
@@ -99,6 +100,40 @@ def test_a_file_that_is_replaced_during_the_download_is_not_called_damaged(traff
     with pytest.raises(ckptreg.NotFoundError, match="replaced"):
         list(blob.chunks(0, blob.size))
     blob.close()
+
+
+def test_a_driver_with_one_connection_gets_one_request_at_a_time():
+    traffic = Traffic()
+
+    class File(AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            traffic.request(0, lambda: time.sleep(0.01))
+            return self.fs.cat_file(self.path, start, end)
+
+        def _upload_chunk(self, final=False):
+            traffic.request(0, lambda: time.sleep(0.05))
+            before = self.fs.cat_file(self.path) if self.offset else b""
+            with MemoryFileSystem._open(self.fs, self.path, "wb") as file:
+                file.write(before + self.buffer.getvalue())
+
+    class OneConnection(MemoryFileSystem):
+        protocol, store, pseudo_dirs = ("single", "ftp"), {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("single://"))
+
+        def _open(self, path, mode="rb", **options):
+            return File(self, path, mode, cache_type="none")
+
+    fsspec.register_implementation("single", OneConnection, clobber=True)
+    store, data = store_at("single://bucket"), b"x" * 9 * 2**20
+    store.write("a", [data])
+    store.copy_file("a", "b")
+    with ThreadPoolExecutor(2) as pool:
+        blobs = [store.open("a"), store.open("b")]
+        assert list(pool.map(lambda blob: blob.read(0, blob.size) == data, blobs)) == [True, True]
+    assert traffic.most_in_flight == 1
 
 
 def test_downloads_stay_within_their_budget_if_the_reader_is_slow():
