@@ -129,6 +129,11 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
             self._resume(os.fspath(self._trainer.source), model)
             self._name_best(args, state)
         elif self._init_from:
+            if self._trainer.uses_deepspeed:
+                raise ConfigError(
+                    "DeepSpeed has already copied the model's weights, so its first step would "
+                    "undo init_from. Call ckptreg.load_weights before you make the Trainer."
+                )
             self.checkpointer.fill(model, self._init_from, "init", **self._init_options)
         self.checkpointer.begin_training(model, *self._cadence)
         save, load = (
@@ -188,6 +193,7 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
         if self._trainer and self._trainer.is_sharded:
             refuse_remapping(dict(model.named_parameters()))
         else:
+            _loading.refuse_weights_alone(path)
             _loading.finish_load(model, path, refuse_remapping)
 
     def _load_best(self, state: Any, model: Any, stock_load: Callable[[], None]) -> None:

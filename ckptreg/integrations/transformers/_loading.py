@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,16 @@ from ckptreg._errors import MismatchError, listing
 from ckptreg._formats import pretrained
 from ckptreg._state.wrappers import Unwrapped
 from ckptreg._storage.local import LocalStore
+
+
+def refuse_weights_alone(folder: str) -> None:
+    """The Trainer would go on from them with a new optimizer and schedule, and not say so."""
+    if not os.path.exists(os.path.join(folder, "scheduler.pt")):  # XLA has no `optimizer.pt`.
+        raise MismatchError(
+            f"{folder} has no optimizer or scheduler, as under save_only_model=True, so the run "
+            "cannot be resumed. To take its weights and start anew, use from_pretrained and "
+            "another output_dir."
+        )
 
 
 def finish_load(

@@ -25,6 +25,7 @@ class RunningTrainer:
     Attributes:
         source: The checkpoint that it was given to resume from, if any.
         is_sharded: Whether DeepSpeed or FSDP loads the weights, from files of its own.
+        uses_deepspeed: Whether it is DeepSpeed, which trains its own copy of the weights.
     """
 
     def __init__(self) -> None:
@@ -41,7 +42,8 @@ class RunningTrainer:
             )
         self._trainer = frame.f_locals["self"]
         self.source: str | None = frame.f_locals["resume_from_checkpoint"] or None
-        self.is_sharded = bool(self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled)
+        self.uses_deepspeed = bool(self._trainer.is_deepspeed_enabled)
+        self.is_sharded = bool(self.uses_deepspeed or self._trainer.is_fsdp_enabled)
 
     def take_over(
         self,

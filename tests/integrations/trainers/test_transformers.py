@@ -207,6 +207,24 @@ def test_a_warm_start_goes_through_the_plugins(tmp_path):
     assert_same(trainer.model.classifier.weight.data, weights["old.classifier.weight"])
 
 
+def test_a_warm_start_that_deepspeed_would_undo_is_refused(tmp_path):
+    class AsUnderDeepSpeed(hf.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            trainer.is_deepspeed_enabled = True
+
+    callbacks = [AsUnderDeepSpeed(), TransformersCallback(tmp_path, init_from="pretrained.pth")]
+    args = hf.TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True)
+    trainer = hf.Trainer(bert(), args, train_dataset=TEXT, callbacks=callbacks)
+    with pytest.raises(ckptreg.ConfigError, match="DeepSpeed has already copied"):
+        trainer.train()
+
+
+def test_a_resume_without_the_optimizer_is_refused(tmp_path):
+    train(tmp_path, max_steps=2, save_only_model=True)
+    with pytest.raises(ckptreg.MismatchError, match="save_only_model"):
+        train(tmp_path, max_steps=4, save_only_model=True)
+
+
 class DropsOptimizer:
     @ckptreg.hookimpl
     def on_save(self, payload):
