@@ -133,6 +133,8 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
             self.checkpointer.fill(pl_module, self._init_from, "init", **self._init_options)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._by_epoch and self.checkpointer.tracks and not trainer.fast_dev_run:
+            _framework.check_validation_ends_epochs(trainer)
         # Only now, since Lightning has just put its own handler of SIGTERM in place.
         self.checkpointer.begin_training(pl_module, *self._cadence)
         self._running.begin(trainer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import sys
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
@@ -57,6 +58,20 @@ def check_trainer(trainer: Any, callback: Any) -> None:
                 f"{type(other).__name__} also writes and deletes in {callback.dirpath}. "
                 "LightningCallback replaces it: remove it, or give it another dirpath."
             )
+
+
+def check_validation_ends_epochs(trainer: Any) -> None:
+    """Refuse a run by epoch whose checkpoints would have no scores, and so no best."""
+    every, batches = trainer.val_check_batch, trainer.num_training_batches
+    if not trainer.enable_validation or every == math.inf:  # That means at the loader's end.
+        return
+    # `every` is None for validation by the clock, and `batches` is `inf` if it is not known.
+    if every is None or (batches % every != 0 and every % batches != 0):
+        raise ConfigError(
+            f"With val_check_interval={trainer.val_check_interval!r}, validation does not come at "
+            "the end of an epoch. A plugin follows a best, but the epochs' checkpoints would have "
+            "no scores. Pass by_epoch=False to LightningCallback, or change the interval."
+        )
 
 
 def finish_epoch(trainer: Any, metrics: Mapping[str, float]) -> None:

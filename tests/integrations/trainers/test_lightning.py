@@ -136,6 +136,13 @@ def test_a_score_belongs_only_to_the_step_that_was_validated(tmp_path):
     assert {step: s["score"] for step, s in held.items() if "score" in s} == {2: 5, 4: 3}
 
 
+def test_a_best_is_refused_if_no_validation_ends_an_epoch(tmp_path):
+    with pytest.raises(ckptreg.ConfigError, match="by_epoch=False"):
+        fit(tmp_path, {"plugins": [BEST]}, val_check_interval=3)
+    fit(tmp_path, {"plugins": [BEST]}, net={"scores": {4: 7}}, val_check_interval=2, max_epochs=1)
+    assert tools.ls(tmp_path).scores[1]["score"] == 7
+
+
 def test_a_best_between_saves_is_saved_and_tested(tmp_path):
     options = {"plugins": [LAST, BEST], "by_epoch": False, "interval": 5}
     net = {"scores": {2: 1, 6: 7, 10: 3}}
