@@ -28,6 +28,11 @@ from ckptreg._session.preemption import Cadence
 from ckptreg._session.resuming import Request, Resumed
 from ckptreg._storage.sources import Source, StorageOptions, store_at
 
+# A program without torch never needs these. One with torch imports them now, with the rest of
+# ckptreg, and not in the middle of a resume or of the save that a signal has asked for.
+if sys.modules.get("torch"):
+    from ckptreg._session import collecting, payload, placing, restoring  # noqa: F401
+
 
 class Checkpointer:
     """Saves, prunes and resumes one training run.
