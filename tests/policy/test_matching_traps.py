@@ -89,3 +89,11 @@ def test_plain_blocks_may_be_the_encoder_on_one_side_and_the_decoder_on_the_othe
     for decoder in ("layers", "decoder.layers"):
         target = both(PLAIN_UNITS[1], "encoder.layers", decoder)
         assert not assert_never_wrong(source, target).unresolved
+
+
+def test_the_only_norm_is_not_taken_for_the_first_of_two():
+    first, last = torch.randn(2, 8)
+    one = stack(PLAIN_UNITS[0], "blocks") | {"norm.weight": last}
+    two = stack(PLAIN_UNITS[1], "layers") | {"ln0.weight": first, "ln_out.weight": last}
+    assert assert_never_wrong(one, two).unresolved["ln0.weight"] == ("norm.weight",)
+    assert_never_wrong(two, one)
