@@ -183,7 +183,10 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
         """The Trainer has loaded its state from ``path``. The plugins' and the run's follow."""
         ckpt, is_newest = self.checkpointer, path == self._newest
         source = f"{ckpt.directory}/{os.path.basename(path)}" if is_newest else path
-        resumed = ckpt.resume_from(source, skip=["rng"], pin=not is_newest, verified=is_newest)
+        # `resume_from_checkpoint=True` also arrives as a path, and must not pin at every requeue.
+        last = ckpt.history[-1].path if ckpt.history else None
+        is_last = is_newest or (last and os.path.realpath(last) == os.path.realpath(path))
+        resumed = ckpt.resume_from(source, skip=["rng"], pin=not is_last, verified=is_newest)
         _limits.refuse_skips(resumed.report)
 
         def refuse_remapping(weights: Mapping[str, Any]) -> None:

@@ -219,6 +219,12 @@ def test_a_warm_start_that_deepspeed_would_undo_is_refused(tmp_path):
         trainer.train()
 
 
+def test_the_trainers_own_choice_of_the_newest_pins_nothing(tmp_path):
+    train(tmp_path, max_steps=2, save_total_limit=1)
+    train(tmp_path, max_steps=4, save_total_limit=1, source=True)
+    assert names(tmp_path) == folders(4)
+
+
 def test_a_resume_without_the_optimizer_is_refused(tmp_path):
     train(tmp_path, max_steps=2, save_only_model=True)
     with pytest.raises(ckptreg.MismatchError, match="save_only_model"):
