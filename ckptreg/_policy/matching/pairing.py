@@ -217,7 +217,7 @@ class _Scope:
     def _by_words(self, theirs: list[Family], ours: list[Family]) -> Pairs:
         first, second = (_grouped(side, lambda f: f[0].words) for side in (theirs, ours))
         # A plain `norm` is the last one, unless it stands beside a `final_norm`.
-        last = [any(words & {"late", "out"} for words in side) for side in (first, second)]
+        last = [any(f[0].words & {"late", "out"} for f in side) for side in (theirs, ours)]
         if self._stacks is not None and last[0] != last[1]:
             first.pop(frozenset(["norm"]), None)
         alone = (words for words in first if len(first[words]) == len(second.get(words, ())) == 1)
