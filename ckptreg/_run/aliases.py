@@ -104,6 +104,8 @@ def _write_alias(files: Files, alias: Alias) -> None:
 
 
 def _is_about_to_be_deleted(files: Files, file: File) -> bool:
+    if files.awaits_a_score(file.step, files.catalog):
+        return False
     history = files.catalog.history
     checkpoint = history.at(file.step or 0)
     assert checkpoint is not None

@@ -140,6 +140,11 @@ class Catalog:
         """Whether a step is pinned, held, or about to be pinned."""
         return step is not None and (step in self.pins or step in self.held or step == self.named)
 
+    def missing_scores(self, step: int | None, tracks: Iterable[Track]) -> list[str]:
+        """The followed metrics that another process gives, and has yet to give for this step."""
+        expected = self.awaited.intersection(track.metric for track in tracks if track.keep)
+        return sorted(expected.difference(self.scores.get(step or 0, ())))
+
     def winners(self, tracks: Iterable[Track]) -> dict[Track, int]:
         """The best step of each track that keeps its best, and has one."""
         return {t: best.step for t in tracks if t.keep and (best := t.winner(self.history))}

@@ -39,6 +39,9 @@ class Files:
     def owns(self, file: File) -> bool:
         return self.adopt or file.run == self.catalog.run
 
+    def awaits_a_score(self, step: int | None, catalog: Catalog) -> bool:
+        return bool(catalog.missing_scores(step, self.policy.tracks))
+
     def add(self, file: File) -> None:
         """Record a file that has just been put in place."""
         if not file.folder:
@@ -139,6 +142,7 @@ class Files:
         return (
             step in catalog.winners([*self.policy.tracks, *catalog.followed]).values()
             or catalog.is_protected(step)
+            or (step in catalog.primary_files() and self.awaits_a_score(step, catalog))
             or (self.cautious and step in catalog.primary_files())
             or is_wanted(self.policy.plugins, step, catalog.history)
         )

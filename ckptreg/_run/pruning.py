@@ -55,10 +55,9 @@ def _protections(files: Files) -> Iterator[tuple[int | None, str]]:
             yield step, "pinned"
         if not files.owns(file):
             yield step, FOREIGN
-    for metric in sorted(catalog.awaited.intersection(t.metric for t in tracks if t.keep)):
-        for step in primary:
-            if metric not in catalog.scores.get(step, ()):
-                yield step, f"waiting for its {metric}"
+    for step in primary if catalog.awaited else ():
+        for metric in catalog.missing_scores(step, tracks):
+            yield step, f"waiting for its {metric}"
     for track, step in catalog.former_winners(tracks).items():
         yield step, f"the best by {track.metric}, until unpin({step})"
     for step, reason in () if files.release_held else catalog.held.items():

@@ -247,3 +247,24 @@ def test_bad_scores_are_refused(step, metrics, message, tmp_path):
     with pytest.raises(ckptreg.ConfigError, match=message):
         ckptreg.record_metrics(tmp_path, step, metrics)
     assert not (tmp_path / ".ckptreg.inbox").exists()
+
+
+def test_an_unscored_checkpoint_outlasts_its_turn_as_the_latest_file(tmp_path):
+    class OnlyTheBest:
+        tracks = (ckptreg.Track("score", "max"),)
+
+        @hookimpl
+        def should_keep(self, checkpoint, history):
+            return False
+
+    state, layout = small(), ckptreg.Layout(latest_kind="file", best_kind="file")
+    with ckptreg.Checkpointer(tmp_path, state, plugins=[OnlyTheBest()], layout=layout) as ckpt:
+        save(ckpt, state, 0, {"score": 0.1})
+        save(ckpt, state, 1)  # It is only in latest.pth when the evaluator makes itself known.
+        ckptreg.record_metrics(tmp_path, 0, {"score": 0.2})
+        save(ckpt, state, 2), save(ckpt, state, 3)
+        for checkpoint in ckptreg.watch(tmp_path, timeout=0, unless_scored="score"):
+            assert checkpoint.path.name == f"step_{checkpoint.step}.pth"
+            ckptreg.record_metrics(tmp_path, checkpoint.step, {"score": 1 / checkpoint.step})
+    assert names(tmp_path) == ["best.pth", "latest.pth"]
+    assert value_in(tmp_path / "best.pth") == 1
