@@ -305,6 +305,8 @@ class Directory:
             self._write_index()  # Before a message goes, or any file on the strength of it.
         for name in messages:
             self.store.delete(name)
+        if self._take_over is None and not (scored and self._knows_the_rules()):
+            return  # A pin changes no name, and a guessed layout must not.
         self._update_names()
         history, winners = self.history, self.catalog.winners(self.policy.tracks).items()
         new_bests = {
@@ -319,6 +321,10 @@ class Directory:
         for step in sorted(new_bests if saved is None else {*new_bests, saved}):
             hook.after_save(checkpoint=history.at(step), history=history)
         self._prune()
+
+    def _knows_the_rules(self) -> bool:
+        """Whether a visitor's policy was recorded by the run, or given by the caller."""
+        return bool(self.catalog.policy or self.policy.plugins.by_name)
 
     def _apply(self, messages: Iterable[Message]) -> list[Scored]:
         """Put what messages say in the catalog. Gives the steps that they score, and how."""

@@ -9,6 +9,7 @@ import signal
 import threading
 
 import pytest
+import torch
 
 import ckptreg
 from ckptreg import hookimpl, tools
@@ -268,3 +269,23 @@ def test_an_unscored_checkpoint_outlasts_its_turn_as_the_latest_file(tmp_path):
             ckptreg.record_metrics(tmp_path, checkpoint.step, {"score": 1 / checkpoint.step})
     assert names(tmp_path) == ["best.pth", "latest.pth"]
     assert value_in(tmp_path / "best.pth") == 1
+
+
+def test_a_pin_or_a_score_leaves_another_programs_names_alone(tmp_path):
+    for epoch in (1, 2, 3):
+        meta = {"epoch": epoch, "iter": epoch, "mmcv_version": "1.7.2"}
+        torch.save({"state_dict": {}, "meta": meta}, tmp_path / f"epoch_{epoch}.pth")
+    (tmp_path / "latest.pth").symlink_to("epoch_2.pth")  # Its owner wants to go on from there.
+    tools.pin(tmp_path, 1)
+    ckptreg.record_metrics(tmp_path, 1, {"score": 0.5})
+    assert os.readlink(tmp_path / "latest.pth") == "epoch_2.pth"
+    assert scores_in(tmp_path) == {1: 0.5, 2: None, 3: None}
+
+
+def test_a_score_adds_no_name_to_a_run_that_has_lost_its_index(tmp_path):
+    with ckptreg.Checkpointer(tmp_path, small(), layout=ckptreg.Layout(latest=None)) as ckpt:
+        ckpt.save(0), ckpt.save(1)
+    (tmp_path / ".ckptreg.json").unlink()
+    ckptreg.record_metrics(tmp_path, 0, {"score": 0.5})
+    assert names(tmp_path) == ["step_0.pth", "step_1.pth"]
+    assert scores_in(tmp_path) == {0: 0.5, 1: None}
