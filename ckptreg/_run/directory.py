@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ckptreg._errors import ConfigError, DirectoryBusyError, StorageError, listing, logger, warn
+from ckptreg._errors import (
+    ConfigError,
+    DirectoryBusyError,
+    StorageError,
+    later_if_in_use,
+    listing,
+    logger,
+    warn,
+)
 from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
@@ -51,6 +59,7 @@ class Directory:
         self._catalog_is_current = False  # False until the first claim, and after a failed change.
         self._indexed_names: set[str] = set()
         self._reported_gone: set[str] = set()
+        self._taken_in: set[str] = set()  # Messages that count already, but could not be deleted.
 
     @property
     def scan(self) -> Scan:
@@ -86,7 +95,7 @@ class Directory:
         self.position.apply_to(scan.catalog)
         self._scan = scan
         self.use(scan.catalog)
-        self._apply(scan.messages.values())
+        self._apply(self._waiting(scan.messages).values())
         return scan
 
     def use(self, catalog: Catalog) -> None:
@@ -142,7 +151,7 @@ class Directory:
         The inbox is read again after each release, since a message's sender may have found the
         directory busy, and left it to this writer.
         """
-        while inbox.read(self.store):
+        while self._waiting(inbox.read(self.store)):
             try:
                 self._claim_and_take_in()
             except DirectoryBusyError:
@@ -293,18 +302,17 @@ class Directory:
     def _claim_and_take_in(self) -> None:
         """Claim the directory for a change that must come after the messages that are waiting."""
         self.claim()
-        if self.scan.messages:
+        if self._waiting(self.scan.messages):
             with self._changing():
                 self._follow_up()
 
     def _follow_up(self, saved: int | None = None, scored: Iterable[Scored] = ()) -> None:
         """Do all that follows from a new file, from late scores, and from waiting messages."""
-        messages, hook = inbox.read(self.store), self.policy.plugins.hook
+        messages, hook = self._waiting(inbox.read(self.store)), self.policy.plugins.hook
         scored = [*scored, *self._apply(messages.values())]
         if scored or messages:
             self._write_index()  # Before a message goes, or any file on the strength of it.
-        for name in messages:
-            self.store.delete(name)
+        self._delete_messages(messages)
         if self._take_over is None and not (scored and self._knows_the_rules()):
             return  # A pin changes no name, and a guessed layout must not.
         self._update_names()
@@ -321,6 +329,18 @@ class Directory:
         for step in sorted(new_bests if saved is None else {*new_bests, saved}):
             hook.after_save(checkpoint=history.at(step), history=history)
         self._prune()
+
+    def _waiting(self, messages: Mapping[str, Message]) -> dict[str, Message]:
+        return {name: message for name, message in messages.items() if name not in self._taken_in}
+
+    def _delete_messages(self, names: Iterable[str]) -> None:
+        """A reader may have a message open, or another user may own it. That fails no save."""
+        self._taken_in.update(names)
+        # None goes before an older one, which the next writer would take for the last word.
+        with later_if_in_use():
+            for name in sorted(self._taken_in):
+                self.store.delete(name)
+                self._taken_in.remove(name)
 
     def _knows_the_rules(self) -> bool:
         """Whether a visitor's policy was recorded by the run, or given by the caller."""
@@ -380,7 +400,8 @@ class Directory:
     def _prune(self) -> None:
         if self.policy.plugins.implements("should_keep"):
             # A pin that came while the plugins were at work must count now. It is taken in later.
-            self._apply(message for message in inbox.read(self.store).values() if message.pinned)
+            waiting = self._waiting(inbox.read(self.store))
+            self._apply(message for message in waiting.values() if message.pinned)
         judged = pruning.prune(self.files, now=self._take_over is None)
         self.collect_shared()
         policy = self.policy.describe()

@@ -1,12 +1,14 @@
 """An evaluator beside the trainer: watching a run, and giving it scores and pins."""
 
 import contextlib
+import errno
 import itertools
 import math
 import os
 import random
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -289,3 +291,27 @@ def test_a_score_adds_no_name_to_a_run_that_has_lost_its_index(tmp_path):
     ckptreg.record_metrics(tmp_path, 0, {"score": 0.5})
     assert names(tmp_path) == ["step_0.pth", "step_1.pth"]
     assert scores_in(tmp_path) == {0: 0.5, 1: None}
+
+
+def test_a_message_that_cannot_be_deleted_counts_once_and_fails_no_save(tmp_path, monkeypatch):
+    heard, unlink = [], Path.unlink
+
+    class Tracker:
+        @hookimpl
+        def after_score(self, checkpoint):
+            heard.append(checkpoint.step)
+
+    def refuse(path, **options):  # As when the evaluator runs as root, in a container.
+        if path.parent.name == ".ckptreg.inbox":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        unlink(path, **options)
+
+    state = small()
+    monkeypatch.setattr(Path, "unlink", refuse)
+    with ckptreg.Checkpointer(tmp_path, state, plugins=[BEST, Tracker()]) as ckpt:
+        save(ckpt, state, 0)
+        ckptreg.record_metrics(tmp_path, 0, {"score": 0.5})
+        save(ckpt, state, 1), save(ckpt, state, 2)
+        ckptreg.record_metrics(tmp_path, 1, {"score": 0.9})
+    assert heard == [0, 1]
+    assert value_in(tmp_path / "best.pth") == 1
