@@ -199,7 +199,7 @@ class Directory:
         return draft.checkpoint
 
     def _commit_temporary(self, draft: Draft, ready: Ready) -> Checkpoint:
-        """Replace the temporary checkpoint. Nothing else in the run changes."""
+        """Replace the temporary checkpoint. Only waiting messages change the rest of the run."""
         old = self.scan.items.get(temporary.NAME)
         if old and old.folder != ready.is_folder:  # A file and a folder cannot replace each other.
             self.store.delete(temporary.NAME)
@@ -209,6 +209,7 @@ class Directory:
         self.catalog.remove(temporary.NAME)  # A resume may have noted the old one's damage.
         self.files.end_change()
         self.collect_shared()
+        self._take_in()
         return draft.checkpoint
 
     def record_unsaved_metrics(self, draft: Draft) -> None:
@@ -223,6 +224,7 @@ class Directory:
         with self._changing():
             self.use(draft.catalog.copy(files=self.catalog.files))
             position.step, position.named = step, None
+        self._take_in()
 
     def record_metrics(self, step: int, scores: Mapping[str, float]) -> None:
         """Add late scores to a checkpoint, and then name, notify and prune as after a save."""
@@ -302,6 +304,9 @@ class Directory:
     def _claim_and_take_in(self) -> None:
         """Claim the directory for a change that must come after the messages that are waiting."""
         self.claim()
+        self._take_in()
+
+    def _take_in(self) -> None:
         if self._waiting(self.scan.messages):
             with self._changing():
                 self._follow_up()

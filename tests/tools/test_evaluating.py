@@ -315,3 +315,17 @@ def test_a_message_that_cannot_be_deleted_counts_once_and_fails_no_save(tmp_path
         ckptreg.record_metrics(tmp_path, 1, {"score": 0.9})
     assert heard == [0, 1]
     assert value_in(tmp_path / "best.pth") == 1
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(
+    "call", [{"temporary": True}, {"metrics": {"score": 0.1}, "only_if_best": True}]
+)
+def test_a_save_that_adds_no_checkpoint_takes_scores_in_too(call, background, tmp_path):
+    state = small()
+    with ckptreg.Checkpointer(tmp_path, state, plugins=[BEST], background=background) as ckpt:
+        save(ckpt, state, 0, {"score": 0.5}), save(ckpt, state, 1), ckpt.wait()
+        ckptreg.record_metrics(tmp_path, 1, {"score": 0.9})
+        ckpt.save(2, **call)
+        assert steps(ckpt) == [1]
+        assert value_in(tmp_path / "best.pth") == 1
