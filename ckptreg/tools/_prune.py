@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing, warn
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._run import pruning
+from ckptreg._run import pruning, temporary
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.directory import Directory
 from ckptreg._run.header import header_of
@@ -147,12 +147,12 @@ def _verify_survivors(run: Directory) -> None:
 
 
 def _set_aside(run: Directory) -> Iterator[tuple[str, Item]]:
-    """The layout's files in the folders that rollbacks have made. Links are not followed."""
+    """The checkpoints in the folders that rollbacks have made. Links are not followed."""
     top = run.scan.items.get(SET_ASIDE)
     folders = run.store.list(SET_ASIDE) if top and top.folder else {}
     for folder in sorted(name for name, item in folders.items() if item.folder and not item.target):
         for name, item in sorted(run.store.list(f"{SET_ASIDE}/{folder}").items()):
-            if run.policy.layout.match(name):
+            if run.policy.layout.match(name) or name == temporary.NAME:
                 yield f"{SET_ASIDE}/{folder}/{name}", item
 
 

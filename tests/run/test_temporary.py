@@ -238,3 +238,18 @@ def test_as_a_folder(tmp_path, store, request):
     listed = tools.ls(directory, storage_options=options)
     assert ([c.step for c in listed.checkpoints], listed.others) == ([0], ())
     assert listed.set_aside > 0
+
+
+def test_an_incremental_one_is_exported_as_temporary_and_pruned_once_set_aside(tmp_path):
+    run, exported = tmp_path / "run", tmp_path / "whole.pth"
+    with ckptreg.Checkpointer(run, {"model": torch.nn.Linear(128, 128)}, incremental=True) as ckpt:
+        ckpt.save(0, temporary=True)
+    tools.convert(run / "ckptreg_temporary.pth", exported)
+    assert torch.load(exported, weights_only=True)["ckptreg"]["format"] == 2
+
+    with ckptreg.Checkpointer(run, {"model": torch.nn.Linear(2, 2)}) as ckpt:
+        with pytest.warns(ckptreg.CheckpointWarning, match="does not go on from"):
+            ckpt.save(0)
+    assert list(run.glob("shared_tensors/*"))
+    tools.prune(run, set_aside=True, delete=True)
+    assert not [*run.glob("set_aside/*"), *run.glob("shared_tensors/*")]
