@@ -247,9 +247,9 @@ def test_an_incremental_one_is_exported_as_temporary_and_pruned_once_set_aside(t
     tools.convert(run / "ckptreg_temporary.pth", exported)
     assert torch.load(exported, weights_only=True)["ckptreg"]["format"] == 2
 
-    with ckptreg.Checkpointer(run, {"model": torch.nn.Linear(2, 2)}) as ckpt:
-        with pytest.warns(ckptreg.CheckpointWarning, match="does not go on from"):
-            ckpt.save(0)
+    ckpt = ckptreg.Checkpointer(run, {"model": torch.nn.Linear(2, 2)})
+    with ckpt, pytest.warns(ckptreg.CheckpointWarning, match="does not go on from"):
+        ckpt.save(0)
     assert list(run.glob("shared_tensors/*"))
     tools.prune(run, set_aside=True, delete=True)
     assert not [*run.glob("set_aside/*"), *run.glob("shared_tensors/*")]

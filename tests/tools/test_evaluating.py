@@ -270,7 +270,7 @@ def test_an_unscored_checkpoint_outlasts_its_turn_as_the_latest_file(tmp_path):
             assert checkpoint.path.name == f"step_{checkpoint.step}.pth"
             ckptreg.record_metrics(tmp_path, checkpoint.step, {"score": 1 / checkpoint.step})
     assert names(tmp_path) == ["best.pth", "latest.pth"]
-    assert value_in(tmp_path / "best.pth") == 1
+    assert ckptreg.read(tmp_path / "best.pth")["model"]["bias"][0] == 1
 
 
 def test_a_pin_or_a_score_leaves_another_programs_names_alone(tmp_path):
@@ -314,7 +314,7 @@ def test_a_message_that_cannot_be_deleted_counts_once_and_fails_no_save(tmp_path
         save(ckpt, state, 1), save(ckpt, state, 2)
         ckptreg.record_metrics(tmp_path, 1, {"score": 0.9})
     assert heard == [0, 1]
-    assert value_in(tmp_path / "best.pth") == 1
+    assert ckptreg.read(tmp_path / "best.pth")["model"]["bias"][0] == 1
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -328,4 +328,4 @@ def test_a_save_that_adds_no_checkpoint_takes_scores_in_too(call, background, tm
         ckptreg.record_metrics(tmp_path, 1, {"score": 0.9})
         ckpt.save(2, **call)
         assert steps(ckpt) == [1]
-        assert value_in(tmp_path / "best.pth") == 1
+        assert ckptreg.read(tmp_path / "best.pth")["model"]["bias"][0] == 1
