@@ -5,9 +5,17 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing, logger
+from ckptreg._errors import (
+    ConfigError,
+    CorruptCheckpointError,
+    DirectoryBusyError,
+    NotFoundError,
+    listing,
+    logger,
+)
 from ckptreg._policy.history import Checkpoint
 from ckptreg._policy.scores import as_metrics, as_step
 from ckptreg._policy.specs import PluginSpec
@@ -15,8 +23,8 @@ from ckptreg._run import inbox
 from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
 from ckptreg._run.inbox import INBOX, Message
-from ckptreg._storage.sources import Source, StorageOptions, open_in, store_at
-from ckptreg.tools._runs import may_lock, open_run, plugins_as_in
+from ckptreg._storage.sources import Source, StorageOptions, as_text, open_in, store_at
+from ckptreg.tools._runs import locked, may_lock, open_run, plugins_as_in, verify_survivors
 
 # Seconds between two looks at a run. The pause grows while nothing new comes.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
@@ -148,7 +156,7 @@ def record_metrics(
     if not message.files_in(run.catalog):
         logger.warning("The save of step %d that was evaluated is gone, so is not scored.", step)
         return False
-    _deliver(run, message, storage_options, take_over=False)
+    _deliver(run, message, directory, storage_options, take_over=False)
     return True
 
 
@@ -169,7 +177,7 @@ def pin(
     """
     run = open_run(directory, (), storage_options)
     message = Message(as_step(step), _save_meant_by(run, step), pinned=True)
-    _deliver(run, message, storage_options, take_over=take_over)
+    _deliver(run, message, directory, storage_options, take_over=take_over)
     if not message.files_in(run.refresh().catalog):
         raise NotFoundError(f"Step {step} left {run.store.locate()} before it could be pinned.")
 
@@ -192,7 +200,7 @@ def unpin(
     # A pin can outlive its file, if somebody has moved that away.
     is_orphan = run.catalog.is_protected(step) and step not in run.catalog.files_by_step()
     message = Message(as_step(step), None if is_orphan else _save_meant_by(run, step), pinned=False)
-    _deliver(run, message, storage_options, take_over=take_over)
+    _deliver(run, message, directory, storage_options, take_over=take_over)
 
 
 def _save_meant_by(run: Directory, step: int) -> str:
@@ -211,9 +219,16 @@ def _identity(run: Directory) -> str:
     return location if isinstance(location, str) else os.path.realpath(location)
 
 
-def _deliver(run: Directory, message: Message, options: StorageOptions, *, take_over: bool) -> None:
+def _deliver(
+    run: Directory, message: Message, directory: Source, options: StorageOptions, *, take_over: bool
+) -> None:
     """Leave a message, and take it in now unless the run has a writer, which will."""
-    inbox.send(store_at(run.store.locate(INBOX), options), message)
-    if take_over or may_lock(run):
-        with plugins_as_in(run):
-            run.empty_inbox()
+    # Not by the store's own URL, from which any password has been removed.
+    inbox.send(store_at(f"{as_text(directory).rstrip('/')}/{INBOX}", options), message)
+    if not (take_over or may_lock(run)):
+        return
+    if run.policy.plugins.implements("should_keep"):
+        with suppress(DirectoryBusyError), locked(run, take_over=take_over):
+            verify_survivors(run)
+    with plugins_as_in(run):
+        run.empty_inbox()

@@ -14,7 +14,14 @@ from ckptreg._run.header import header_of
 from ckptreg._storage.sources import Source, StorageOptions, open_in
 from ckptreg._storage.store import Item
 from ckptreg.tools._folders import outside
-from ckptreg.tools._runs import locked, open_run, plugins_as_in, shared_size, size_of
+from ckptreg.tools._runs import (
+    locked,
+    open_run,
+    plugins_as_in,
+    shared_size,
+    size_of,
+    verify_survivors,
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ def prune(
     with locked(run, take_over=take_over), plugins_as_in(run):
         plan = _plan(run, set_aside=set_aside)
         if plan.deleted:
-            _verify_survivors(run)
+            verify_survivors(run)
         shared = shared_size(run.store)
         run.prune()
         _clear(run, [file.name for file in plan.deleted if file.step is None])
@@ -129,21 +136,6 @@ def _plan(run: Directory, *, set_aside: bool) -> Pruning:
 
 def _total(files: Iterable[PrunedFile]) -> int:
     return sum(file.size for file in files)
-
-
-def _verify_survivors(run: Directory) -> None:
-    """Read the newest and the best in full, so that nothing is deleted if they are damaged."""
-    steps = run.catalog.files_by_step()
-    bests = run.catalog.winners(run.policy.tracks).values()
-    for step in {*(newest.step for newest in run.history[-1:]), *bests}:
-        for file in steps[step]:
-            try:
-                with open_in(run.store, file.name, folder=file.folder) as contents:
-                    contents.verify()
-            except CorruptCheckpointError as error:
-                raise CorruptCheckpointError(
-                    f"{error}\nNothing was deleted. Move that file away, and prune again."
-                ) from error
 
 
 def _set_aside(run: Directory) -> Iterator[tuple[str, Item]]:

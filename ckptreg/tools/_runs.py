@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from ckptreg._errors import ConfigError, DirectoryBusyError, suggestion
+from ckptreg._errors import ConfigError, CorruptCheckpointError, DirectoryBusyError, suggestion
 from ckptreg._formats import shared
 from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
@@ -110,6 +110,21 @@ def locked(run: Directory, *, take_over: bool) -> Iterator[None]:
         ) from error
     finally:
         run.release()
+
+
+def verify_survivors(run: Directory) -> None:
+    """Read the newest and the best in full, so that nothing is deleted if they are damaged."""
+    steps = run.catalog.files_by_step()
+    bests = run.catalog.winners(run.policy.tracks).values()
+    for step in {*(newest.step for newest in run.history[-1:]), *bests}:
+        for file in steps[step]:
+            try:
+                with open_in(run.store, file.name, folder=file.folder) as contents:
+                    contents.verify()
+            except CorruptCheckpointError as error:
+                raise CorruptCheckpointError(
+                    f"{error}\nNothing was deleted. Move that file away, and prune again."
+                ) from error
 
 
 def is_folder(source: Source, options: StorageOptions) -> bool:

@@ -329,3 +329,22 @@ def test_a_save_that_adds_no_checkpoint_takes_scores_in_too(call, background, tm
         ckpt.save(2, **call)
         assert steps(ckpt) == [1]
         assert ckptreg.read(tmp_path / "best.pth")["model"]["bias"][0] == 1
+
+
+def test_a_score_deletes_nothing_on_the_strength_of_a_damaged_checkpoint(tmp_path):
+    state = small()
+    with ckptreg.Checkpointer(tmp_path, state) as ckpt:
+        save(ckpt, state, 0), save(ckpt, state, 1)
+    damaged = (tmp_path / "step_1.pth").read_bytes().replace(b"\0\0\x80\x3f" * 6, b"\0" * 24)
+    (tmp_path / "step_1.pth").write_bytes(damaged)
+    with pytest.raises(ckptreg.CorruptCheckpointError, match="Nothing was deleted"):
+        ckptreg.record_metrics(tmp_path, 0, {"score": 0.5}, plugins=[{"type": "keep_last", "n": 1}])
+    assert scores_in(tmp_path) == {0: 0.5, 1: None}
+
+
+def test_a_score_reaches_a_run_whose_url_has_a_password(tmp_path):
+    url = f"memory://me:hunter2@host/{tmp_path.name}"
+    with ckptreg.Checkpointer(url, small(), plugins=[BEST]) as ckpt:
+        ckpt.save(0)
+        ckptreg.record_metrics(url, 0, {"score": 0.5})
+    assert ckpt.history[0].metrics == {"score": 0.5}
