@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Literal
 
-import ckptreg
 from ckptreg import Checkpoint, History, Track, hookimpl
+from ckptreg_mirror._copying import copy
 
 __all__ = ["Mirror"]
 
@@ -34,8 +34,7 @@ class Mirror:
         # Going by the history, and not by the step just saved, makes up for a copy that failed.
         best = self.tracks[0].winner(history)
         if best and (best.step, best.time) != self._copied:
-            # `read` verifies the file, and what `write` writes appears whole or not at all.
-            ckptreg.write(ckptreg.read(best.path), self.destination(best))
+            copy(best, self.destination(best))
             self._copied = best.step, best.time
 
     def destination(self, checkpoint: Checkpoint) -> str:

@@ -7,8 +7,8 @@ import os
 
 import fsspec
 
-import ckptreg
 from ckptreg import Checkpoint, hookimpl
+from ckptreg_mirror._copying import copy
 
 
 class MirrorRun:
@@ -23,8 +23,7 @@ class MirrorRun:
 
     @hookimpl
     def after_save(self, checkpoint: Checkpoint) -> None:
-        # `read` verifies the file, and what `write` writes appears whole or not at all.
-        ckptreg.write(ckptreg.read(checkpoint.path), f"{self.to}/step_{checkpoint.step}.pth")
+        copy(checkpoint, f"{self.to}/step_{checkpoint.step}.pth")
         self.after_score(checkpoint)
 
     @hookimpl

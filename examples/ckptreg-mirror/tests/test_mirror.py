@@ -75,3 +75,12 @@ def test_a_whole_run_is_mirrored_with_late_scores_and_deletions(tmp_path):
         ckptreg.record_metrics(run, 1, {"loss": 0.5})
     assert sorted(path.name for path in copy.glob("*.pth")) == ["step_1.pth", "step_2.pth"]
     assert [path.read_text() for path in sorted(copy.glob("*.json"))] == ['{"loss": 0.5}', "{}"]
+
+
+def test_a_frameworks_folder_is_refused_and_not_copied_in_part(tmp_path):
+    plugins = [{"type": "mirror_run", "to": tmp_path / "copy"}]
+    ckpt = ckptreg.Checkpointer(tmp_path / "run", {}, plugins=plugins)
+    with ckpt, pytest.raises(Exception, match="cannot copy"), ckpt.save_folder(0) as folder:
+        (folder / "weights.bin").write_bytes(b"weights")
+    assert (tmp_path / "run/step_0.pth/weights.bin").exists()
+    assert not (tmp_path / "copy").exists()
