@@ -30,7 +30,9 @@ from ckptreg.tools._runs import locked, may_lock, open_run, plugins_as_in, verif
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
 # The save that `watch` last yielded in this process, by directory and step.
-_YIELDED: dict[tuple[str, int], str] = {}
+_YIELDED: dict[tuple[str, int], File] = {}
+# The saves that `watch` is to yield again, since their name went to another save meanwhile.
+_TO_REPEAT: set[str] = set()
 
 
 def watch(
@@ -95,6 +97,9 @@ def _next_checkpoint(
     except NotFoundError:
         return None
     for checkpoint, file in zip(run.history, run.catalog.primary_files().values(), strict=True):
+        if file.fingerprint in _TO_REPEAT:
+            _TO_REPEAT.remove(file.fingerprint)
+            seen.discard((file.step, file.fingerprint))
         if (file.step, file.fingerprint) in seen or unless_scored in checkpoint.metrics:
             continue
         try:
@@ -109,7 +114,7 @@ def _next_checkpoint(
             seen.add((file.step, file.fingerprint))
         else:
             seen.add((file.step, file.fingerprint))
-            _YIELDED[_identity(run), checkpoint.step] = file.fingerprint
+            _YIELDED[_identity(run), checkpoint.step] = file
             return checkpoint
     return None
 
@@ -140,11 +145,12 @@ def record_metrics(
         storage_options: For fsspec, where the directory is a URL.
 
     Returns:
-        False if the save that ``watch`` yielded has since been deleted, or replaced in a rollback.
+        False if the save that ``watch`` yielded has since been deleted, or its file replaced.
         The scores are then dropped.
 
     Raises:
         ConfigError: The step has no checkpoint, or a score is not a number.
+        CorruptCheckpointError: ``plugins`` would prune, but the newest or the best is damaged.
 
     Example:
         >>> ckptreg.record_metrics("run", 12, {"accuracy": 0.81})
@@ -155,6 +161,12 @@ def record_metrics(
     message = Message(as_step(step), _save_meant_by(run, step), scores)
     if not message.files_in(run.catalog):
         logger.warning("The save of step %d that was evaluated is gone, so is not scored.", step)
+        return False
+    yielded = _YIELDED.get((_identity(run), message.step))
+    if yielded and (now := run.catalog.resolve(yielded.name)) and now.id != yielded.id:
+        # A latest or best file has been replaced, so the evaluator may have read either save.
+        logger.warning("%s now holds another step, so step %d is not scored.", now.name, step)
+        _TO_REPEAT.add(yielded.fingerprint)
         return False
     _deliver(run, message, directory, storage_options, take_over=False)
     return True
@@ -205,7 +217,7 @@ def unpin(
 
 def _save_meant_by(run: Directory, step: int) -> str:
     if yielded := _YIELDED.get((_identity(run), as_step(step))):
-        return yielded
+        return yielded.fingerprint
     if files := run.catalog.files_by_step().get(as_step(step)):
         return files[0].fingerprint
     raise ConfigError(

@@ -348,3 +348,21 @@ def test_a_score_reaches_a_run_whose_url_has_a_password(tmp_path):
         ckpt.save(0)
         ckptreg.record_metrics(url, 0, {"score": 0.5})
     assert ckpt.history[0].metrics == {"score": 0.5}
+
+
+def test_a_score_read_from_a_replaced_latest_file_is_asked_for_again(tmp_path):
+    class KeepNone:
+        @hookimpl
+        def should_keep(self):
+            return False
+
+    state, layout, taken = small(), ckptreg.Layout(latest_kind="file"), []
+    with ckptreg.Checkpointer(tmp_path, state, plugins=[KeepNone()], layout=layout) as ckpt:
+        save(ckpt, state, 1)
+        for checkpoint in ckptreg.watch(tmp_path, timeout=0):
+            if not taken:
+                tools.pin(tmp_path, 1), save(ckpt, state, 2)
+            score = ckptreg.read(checkpoint.path)["model"]["bias"][0]
+            taken.append(ckptreg.record_metrics(tmp_path, checkpoint.step, {"score": score}))
+    assert taken == [False, True, True]
+    assert scores_in(tmp_path) == {1: 1, 2: 2}
