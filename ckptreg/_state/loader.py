@@ -63,7 +63,7 @@ class ResumableLoader:
         return int(done * now // then if then and now else done)
 
     def __iter__(self) -> Iterator[Any]:
-        self._end_pass(self._pass)  # The last one's iterator may have been left unfinished.
+        self.end_pass()  # The last one's iterator may have been left unfinished.
         self._position, loaded, self._loaded = self.position, self._loaded, None
         self._pass = this_pass = object()
         try:
@@ -77,7 +77,8 @@ class ResumableLoader:
                 self._position += 1
                 yield batch
         finally:
-            self._end_pass(this_pass)
+            if self._pass is this_pass:
+                self.end_pass()
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -102,7 +103,7 @@ class ResumableLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from a place that ``state_dict`` gave."""
-        self._end_pass(self._pass)
+        self.end_pass()
         self.passes, self._loaded = state["passes"], state
         self._set_generators(state["generators"])
         # Within a pass this waits for `__iter__`, since the loop has yet to call `set_epoch`.
@@ -112,8 +113,9 @@ class ResumableLoader:
             self.loader.state_dict()  # torchdata loads only now, and draws a seed as it does.
             self._set_randomness(before)
 
-    def _end_pass(self, which: object) -> None:
-        if which is not None and which is self._pass:
+    def end_pass(self) -> None:
+        """End the pass that is under way, for a loop that takes its batches with ``next``."""
+        if self._pass is not None:
             self.passes, self._position, self._pass = self.passes + 1, 0, None
 
     def _continue_pass(self, loaded: Mapping[str, Any]) -> Iterator[Any]:

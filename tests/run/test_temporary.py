@@ -13,7 +13,7 @@ from ckptreg import tools
 from support import faults
 from support.faults import Run, values_under
 from support.ranks import on_ranks
-from support.runs import fill, filled_with, names, steps, training
+from support.runs import TESTS, fill, filled_with, names, steps, training
 
 TEMPORARY = "ckptreg_temporary.pth"
 
@@ -193,6 +193,15 @@ def test_on_a_store(store, request):
             ckpt.save(0, temporary=not expected)
     listed = tools.ls(url, storage_options=options)
     assert ([c.step for c in listed.checkpoints], listed.others) == ([0], ())
+
+
+def test_the_frozen_one_still_resumes(tmp_path):
+    """`stopped_within_step_2` made these files. Never write them again."""
+    frozen = TESTS / "data/format2/temporary"
+    with Run(shutil.copytree(frozen, tmp_path / "run", symlinks=True)) as run:
+        assert resumed_in(run) == (2, True, 1.5)
+        run.save(2, score=0.9)
+    assert names(tmp_path / "run") == ["best.pth", "latest.pth", "step_2.pth"]
 
 
 def test_the_shared_tensors_that_only_it_needs_stay(tmp_path):

@@ -98,6 +98,8 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_the_unbroken_one(tmp_path
 
 @pytest.mark.parametrize("kind", ["augmented", "stateful"])
 def test_a_stopped_process_is_resumed_without_loading_what_it_has_trained(tmp_path, kind):
+    LOADERS[kind]()  # The child could not skip the test.
+
     def first():
         try:
             job(tmp_path, LOADERS[kind], signal_in=(2, 1))

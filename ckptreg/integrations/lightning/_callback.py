@@ -13,6 +13,7 @@ from ckptreg._policy.policy import Policy
 from ckptreg._run import finding
 from ckptreg._run.directory import Directory
 from ckptreg._session.loading import read
+from ckptreg._state.loader import has_own_state
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, store_at
 from ckptreg.integrations._guest import GuestCheckpointer, check_options
 from ckptreg.integrations.lightning import _files, _framework
@@ -81,7 +82,7 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
         self._layout, self._storage_options = lightning_layout(by_epoch=by_epoch), storage_options
         self._newest: str | None = None
         self._fit: Fit | None = None
-        self._first_step = self._last_step = 0
+        self._first_step = self._last_step = self._step_before_batch = 0
 
     @property
     def checkpointer(self) -> GuestCheckpointer:
@@ -103,7 +104,7 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
         """A spawning strategy copies this from its worker. The directory already tells."""
 
     def resume_path(self) -> str | None:
-        """Find and verify the newest sound checkpoint.
+        """Find and verify the newest sound checkpoint, which may be a temporary one.
 
         Returns:
             Its path, for ``ckpt_path``, or None if the run has none yet.
@@ -112,7 +113,7 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
             CorruptCheckpointError: Every checkpoint is damaged.
             DivergedError: Every checkpoint is marked, or the run has diverged twice from one.
         """
-        path = finding.verified(finding.newest_to_resume, self._look())
+        path = finding.verified(finding.newest_or_temporary, self._look())
         self._newest = str(path) if path else None
         return self._newest
 
@@ -142,12 +143,15 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         _framework.end_restart(trainer)
+        self._step_before_batch = trainer.global_step
         self._running.earlier_metrics = dict(trainer.callback_metrics)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         # An epoch's last step is saved with the epoch, after its validation.
         if not (self._by_epoch or trainer.is_last_batch) and self._is_due(trainer):
             self._save(trainer, is_due=True)
+        elif self._by_epoch and self._can_stop_here(trainer) and self.checkpointer.due():
+            self._running.store(trainer, self._step(trainer) + 1, {}, temporary=True)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
@@ -198,6 +202,13 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
     def _step(self, trainer: Any) -> int:
         epochs = trainer.fit_loop.epoch_progress.total.processed
         return int(epochs if self._by_epoch else trainer.global_step)
+
+    def _can_stop_here(self, trainer: Any) -> bool:
+        """Whether the optimizer has just stepped, and a resume would get the next batch."""
+        if trainer.is_last_batch or trainer.global_step == self._step_before_batch:
+            return False
+        # Lightning would start any other loader from its first batch again.
+        return all(map(has_own_state, _framework.train_loaders(trainer)))
 
     def _is_due(self, trainer: Any) -> bool:
         step, last = self._step(trainer), self._last_step

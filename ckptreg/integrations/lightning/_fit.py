@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ckptreg._errors import ConfigError
+from ckptreg._state.loader import ResumableLoader
 from ckptreg._state.rng import GlobalRNG
 from ckptreg.integrations._guest import GuestCheckpointer, Held
 from ckptreg.integrations.lightning import _files, _framework
@@ -72,21 +73,35 @@ class Fit:
         # The ranks' scores may differ, and rank 0's count.
         if not (is_due or (ckpt.tracks and trainer.strategy.broadcast(ckpt.is_new_best(scores)))):
             return False
+        for loader in _framework.train_loaders(trainer) if ends_epoch else ():
+            if isinstance(loader, ResumableLoader):
+                loader.end_pass()  # Lightning counts the batches, and never reads past the last.
+        self.store(trainer, step, scores, whole_epoch=ends_epoch and trainer.is_last_batch)
+        self._saved = step
+        return True
+
+    def store(
+        self,
+        trainer: Any,
+        step: int,
+        scores: Mapping[str, float],
+        *,
+        whole_epoch: bool = False,
+        temporary: bool = False,
+    ) -> None:
+        """Collect Lightning's state, and save it."""
         self.collected = {}
         try:
             trainer.save_checkpoint(_framework.NOWHERE, weights_only=False)
-            whole_epoch = ends_epoch and trainer.is_last_batch
             metrics = _numbers(trainer.callback_metrics) if whole_epoch else None
             own = {"epoch_metrics": metrics, "keys": list(self.collected)}
             named = _files.split({**self.collected, _files.OWN: own})
             self._translator.take_objects(named)
             for name, held in self._held.items():
                 held.value = named.pop(name)
-            ckpt.save(step, scores or None, named)
+            self.checkpointer.save(step, scores or None, named, temporary=temporary)
         finally:
             self._release()
-        self._saved = step
-        return True
 
     def _scores(self, trainer: Any, *, ends_epoch: bool) -> dict[str, float]:
         # Lightning keeps a metric until it is logged again, but an old value is not this step's.

@@ -74,6 +74,11 @@ def check_validation_ends_epochs(trainer: Any) -> None:
         )
 
 
+def train_loaders(trainer: Any) -> list[Any]:
+    """The training loaders, out of any lists and dicts that they were given in."""
+    return list(pl.utilities.CombinedLoader(trainer.train_dataloader).flattened)
+
+
 def finish_epoch(trainer: Any, metrics: Mapping[str, float]) -> None:
     """After a resume, do what the interrupted run did between its save and the next epoch."""
     # Lightning steps `ReduceLROnPlateau` only after it has saved.

@@ -124,6 +124,28 @@ def test_a_signal_saves_inside_an_epoch_and_a_stateful_loader_goes_on(tmp_path):
     assert names(tmp_path) == ["last.ckpt", "step_16.ckpt", "step_6.ckpt"]
 
 
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        lambda: ckptreg.ResumableLoader(DataLoader(DATA, 4, shuffle=True)),
+        lambda: StatefulDataLoader(DATA, 4),
+    ],
+    ids=["ResumableLoader", "StatefulDataLoader"],
+)
+def test_a_run_by_epoch_stops_within_one_if_its_loader_has_a_state(tmp_path, make_loader):
+    options, shared = {"preemption": True}, {"accumulate_grad_batches": 2, "max_epochs": 3}
+    straight = fit(None, enable_checkpointing=False, loader=make_loader(), **shared)
+    with pytest.raises(ckptreg.Preempted):
+        fit(tmp_path, options, net={"signal_at": 2}, loader=make_loader(), **shared)
+    assert names(tmp_path) == ["ckptreg_temporary.pth", "epoch_1.ckpt", "last.ckpt"]
+    with pytest.raises(Stopped):  # This leaves the checkpoint of an epoch's end.
+        fit(tmp_path, options, seed=1, net={"stop": 4}, loader=make_loader(), **shared)
+    assert names(tmp_path) == ["epoch_1.ckpt", "epoch_2.ckpt", "last.ckpt"]
+    resumed = fit(tmp_path, options, seed=2, loader=make_loader(), **shared)
+    assert resumed.lightning_module.trained == [5, 5, 6, 6]
+    assert_same(outcome(resumed), outcome(straight))
+
+
 def test_the_clock_calls_for_saves(tmp_path):
     fit(tmp_path, {"interval": 100, "every_minutes": 1e-9}, max_epochs=2)
     assert names(tmp_path) == ["epoch_1.ckpt", "epoch_2.ckpt", "last.ckpt"]
