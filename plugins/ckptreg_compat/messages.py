@@ -24,6 +24,7 @@ _IN_SCRIPT_TERMS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"^The metric .* has not arrived in the .*": "",
     r"name (it|one) as the source": _BY_PATH,
     r"name a checkpoint to resume": f"choose a checkpoint and {_BY_PATH}",
+    r", or call ckptreg\.tools\.match\(source, model\)": "",
     r"resume with no source": "move it back, and give its path as --resume",
     r"with: (\{\"type\": \"rename\".*?)(, \"when\": \[[^]]*\])?\}$": lambda rule: (
         "in the file that this writes: ckptreg convert FILE new.pth -p "

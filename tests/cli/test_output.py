@@ -82,7 +82,7 @@ def test_a_pipe_gets_whole_rows(cli):
         (2, "convert two.pth out.pth --weights-only", "Choose with --key."),
         (2, "convert two.pth out.pth --dtype fp16", "float16"),
         (2, "convert two.pth out.pth -p keep_last:n=1", "would do nothing"),
-        (2, "convert two.pth .", "is a directory"),
+        (2, "convert two.pth out.pth --shard-size 1GB", "are for a folder"),
         (2, "simulate --steps 0", "above 0"),
         (1, "inspect a.pth", "a.pth"),
         (1, "inspect page.pth", "HTML"),

@@ -13,4 +13,5 @@ from support.runs import ROOT
 )
 def test_every_check_is_run(file, pattern):
     checks = re.findall(r"^(lint|test[a-z-]*):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    checks.remove("test-gpu")  # Neither has a GPU.
     assert sorted(re.findall(pattern, (ROOT / file).read_text(), re.MULTILINE)) == sorted(checks)

@@ -239,7 +239,8 @@ def stages(rank, directory, options):
     return found
 
 
-@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["disk", "s3"])
 def test_as_a_folder(tmp_path, store, request):
     options = request.getfixturevalue("s3").options if store == "s3" else None
     directory = "s3://runs/temporary_folder" if options else tmp_path

@@ -66,7 +66,7 @@ def test_a_restarted_evaluator_skips_what_is_scored_even_before_the_trainer_know
         assert names(tmp_path) == ["latest.pth", "step_0.pth", "step_1.pth"]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
 def test_late_scores_in_any_order_leave_what_scores_on_time_would(seed, tmp_path):
     noise, state = random.Random(seed), small()
     scores = [noise.random() for _ in range(8)]

@@ -280,7 +280,7 @@ def test_score_refuses_what_is_no_score(cli, make_run, scores):
 def test_ls_follows_a_live_run(cli, monkeypatch):
     with ckptreg.Checkpointer("run", training()) as checkpointer:
         events = iter([lambda: checkpointer.save(0), lambda: None, lambda: checkpointer.save(1)])
-        interrupt = partial(signal.raise_signal, signal.SIGINT)
+        interrupt = partial(signal.default_int_handler, signal.SIGINT, None)
         monkeypatch.setattr(time, "sleep", lambda seconds: next(events, interrupt)())
         outcome = cli("ls", "run", "--follow", code=130)
     assert "Waiting for it" in outcome.err
