@@ -1,7 +1,7 @@
 """A plain DDP save on two ranks, beside the same save by another version of ckptreg.
 
 mkdir runs/other && git archive COMMIT ckptreg | tar -x -C runs/other
-python benchmarks/ddp.py runs/other [--size 0.5] [--rounds 15] [--background]
+python benchmarks/ddp.py runs/other [--size 0.5] [--rounds 15] [--background] [--unchecked]
 """
 
 from __future__ import annotations
@@ -39,9 +39,10 @@ def on_rank(
     torch.manual_seed(rank)
     norm(torch.randn(4, 512))  # The ranks' statistics and generators differ, as in training.
     plugins = [{"type": "keep_last", "n": 1}]
-    with ckptreg.Checkpointer(
-        folder, state, plugins=plugins, background=options.background
-    ) as ckpt:
+    given = {"plugins": plugins, "background": options.background}
+    if options.unchecked and folder.name == "this":
+        given["check_finite"] = False
+    with ckptreg.Checkpointer(folder, state, **given) as ckpt:
         for step in iter(parent.recv, None):
             dist.barrier()
             start, cpu = time.perf_counter(), time.process_time()
@@ -65,6 +66,7 @@ def main() -> None:
     parser.add_argument("--size", type=float, choices=SIZES, default=0.5)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--background", action="store_true")
+    parser.add_argument("--unchecked", action="store_true", help="with no divergence check")
     parser.add_argument("--folder", type=Path, default=Path("runs"))
     options = parser.parse_args()
     if not (options.other / "ckptreg").is_dir():

@@ -97,6 +97,7 @@ Results = dict[str, dict[str, float]]
 
 def measure(name: str, gigabytes: float, parent: Path) -> dict[str, float]:
     warnings.filterwarnings("ignore", module="torch")
+    warnings.filterwarnings("ignore", "Checkpoints that .* are gone")  # The long run moves them.
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         return getattr(measures, name)(gigabytes, Path(folder), 5 if gigabytes < 1 else 3)
 
