@@ -17,8 +17,8 @@ def rebuild_tensor_v2() -> Any:
 
 
 def rebuild_tensor_v3() -> Any:
-    """The same for the dtypes that came after torch 2.0."""
-    return torch._utils._rebuild_tensor_v3
+    """The same for the dtypes that have no storage class. None under torch 2.0, which lacks it."""
+    return getattr(torch._utils, "_rebuild_tensor_v3", None)
 
 
 def untyped(storage: torch.storage.TypedStorage) -> torch.UntypedStorage:

@@ -50,6 +50,7 @@ def _seeded():
 
 @pytest.fixture(scope="session")
 def s3():
+    pytest.importorskip("s3fs")  # The oldest environment has no drivers for stores.
     from support.s3 import ENVIRONMENT, S3Server
 
     with pytest.MonkeyPatch.context() as patch:

@@ -294,6 +294,8 @@ class _Pickler(pickle.Pickler):
 
     def _view(self, data: _Data, dtype: torch.dtype, *geometry: Any) -> tuple[Any, ...]:
         arguments = (data, *geometry, False, self._no_hooks)
-        if data.kind is torch.UntypedStorage:
-            return _torch_private.rebuild_tensor_v3(), (*arguments, dtype)
-        return _torch_private.rebuild_tensor_v2(), arguments
+        if data.kind is not torch.UntypedStorage:
+            return _torch_private.rebuild_tensor_v2(), arguments
+        if rebuild := _torch_private.rebuild_tensor_v3():
+            return rebuild, (*arguments, dtype)
+        raise MalformedError(f"torch {torch.__version__} has no way to store {dtype}")

@@ -98,6 +98,9 @@ def test_every_dtype_comes_back_as_a_tensor_and_as_a_value(tmp_path):
     plain = {str(dtype): dtype for dtype in dtypes if not str(dtype).startswith("torch.q")}
     raw = torch.randint(2, (32,), dtype=torch.uint8)
     data = {name: raw.view(dtype) for name, dtype in plain.items()}
+    if torch.__version__ < "2.1":
+        with pytest.raises(ckptreg.ConfigError, match="no way to store torch.complex32"):
+            ckptreg.write({"x": data.pop("torch.complex32")}, tmp_path / "x.pth")
     ckptreg.write({"tensors": data, "values": list(dtypes)}, tmp_path / "x.pth")
     loaded = ckptreg.read(tmp_path / "x.pth")
     assert loaded["values"] == list(dtypes)
