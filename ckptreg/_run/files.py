@@ -13,6 +13,7 @@ from ckptreg._policy.layout import Role
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import is_wanted
 from ckptreg._run.catalog import MARKED, SET_ASIDE, Catalog, File
+from ckptreg._storage.sources import open_in
 from ckptreg._storage.store import REPLACED, Store
 
 
@@ -41,6 +42,11 @@ class Files:
 
     def awaits_a_score(self, step: int | None, catalog: Catalog) -> bool:
         return bool(catalog.missing_scores(step, self.policy.tracks))
+
+    def verify(self, file: File) -> None:
+        """Read every byte of a file against its checksums."""
+        with open_in(self.store, file.name, folder=file.folder) as contents:
+            contents.verify()
 
     def add(self, file: File) -> None:
         """Record a file that has just been put in place."""

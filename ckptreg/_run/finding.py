@@ -21,7 +21,7 @@ from ckptreg._policy.specs import PluginSpec
 from ckptreg._run import temporary
 from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
-from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, open_in, store_at
+from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, store_at
 
 
 def find_latest(
@@ -56,8 +56,7 @@ def verified(find: Callable[[Directory], File | None], run: Directory) -> Path |
     """The path of the first file that ``find`` gives and whose every byte is sound."""
     while file := find(run):
         try:
-            with open_in(run.store, file.name, folder=file.folder) as contents:
-                contents.verify()
+            run.files.verify(file)
         except (CorruptCheckpointError, NotFoundError) as error:
             # If a live writer has moved on, the next look has neither the file nor its damage.
             run.catalog.add_damage(file, error)

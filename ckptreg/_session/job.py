@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -83,8 +82,8 @@ class Job:
 
     @property
     def address(self) -> Address:
-        location = self.directory.store.locate()
-        return str(location), location if isinstance(location, str) else os.path.realpath(location)
+        store = self.directory.store
+        return str(store.locate()), store.real_location()
 
     def on_rank_zero(self, topic: str, work: Callable[[], T], among: Ranks | None = None) -> T:
         """Have rank 0 work on the directory. All ranks get the outcome, and the new catalog."""

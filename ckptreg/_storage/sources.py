@@ -173,8 +173,7 @@ def with_shared_tensors(
         return contents
     seal = _seal(contents.blob)
     # They are beside the file, or beside what it links to, or above `set_aside/<date>/`.
-    location = store.locate(name)
-    folder = os.path.dirname(location if isinstance(location, str) else os.path.realpath(location))
+    folder = os.path.dirname(store.real_location(name))
     folder = re.sub(r"[/\\]set_aside[/\\][^/\\]+$", "", folder)
 
     def find(file: str) -> Blob | None:

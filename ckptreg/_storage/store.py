@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -144,6 +145,11 @@ class Store(ABC):
             self.write(f"{staging}/{MANIFEST}", encoded, encoded.size_hint)
             self.move(staging, name, folder=True)
             self._keep_only(name, parts)
+
+    def real_location(self, name: str = "") -> str:
+        """The URL of a name, or its path with all links resolved."""
+        location = self.locate(name)
+        return location if isinstance(location, str) else os.path.realpath(location)
 
     def read(self, name: str) -> bytes:
         """The whole of a small file, such as the index, which a writer may be replacing."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -23,7 +22,7 @@ from ckptreg._run import inbox
 from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
 from ckptreg._run.inbox import INBOX, Message
-from ckptreg._storage.sources import Source, StorageOptions, as_text, open_in, store_at
+from ckptreg._storage.sources import Source, StorageOptions, as_text, store_at
 from ckptreg.tools._runs import locked, may_lock, open_run, plugins_as_in, verify_survivors
 
 # Seconds between two looks at a run. The pause grows while nothing new comes.
@@ -103,7 +102,7 @@ def _next_checkpoint(
         if (file.step, file.fingerprint) in seen or unless_scored in checkpoint.metrics:
             continue
         try:
-            _verify(run, file)
+            run.files.verify(file)
         except NotFoundError as error:
             # The writer has deleted, moved or replaced it. A later file must not come before it.
             logger.info("Looking again, since the run has moved on. %s", error)
@@ -114,14 +113,9 @@ def _next_checkpoint(
             seen.add((file.step, file.fingerprint))
         else:
             seen.add((file.step, file.fingerprint))
-            _YIELDED[_identity(run), checkpoint.step] = file
+            _YIELDED[run.store.real_location(), checkpoint.step] = file
             return checkpoint
     return None
-
-
-def _verify(run: Directory, file: File) -> None:
-    with open_in(run.store, file.name, folder=file.folder) as contents:
-        contents.verify()
 
 
 def record_metrics(
@@ -162,7 +156,7 @@ def record_metrics(
     if not message.files_in(run.catalog):
         logger.warning("The save of step %d that was evaluated is gone, so is not scored.", step)
         return False
-    yielded = _YIELDED.get((_identity(run), message.step))
+    yielded = _YIELDED.get((run.store.real_location(), message.step))
     if yielded and (now := run.catalog.resolve(yielded.name)) and now.id != yielded.id:
         # A latest or best file has been replaced, so the evaluator may have read either save.
         logger.warning("%s now holds another step, so step %d is not scored.", now.name, step)
@@ -216,7 +210,7 @@ def unpin(
 
 
 def _save_meant_by(run: Directory, step: int) -> str:
-    if yielded := _YIELDED.get((_identity(run), as_step(step))):
+    if yielded := _YIELDED.get((run.store.real_location(), as_step(step))):
         return yielded.fingerprint
     if files := run.catalog.files_by_step().get(as_step(step)):
         return files[0].fingerprint
@@ -224,11 +218,6 @@ def _save_meant_by(run: Directory, step: int) -> str:
         f"{run.store.locate()} has no checkpoint of step {step}. The newest are: "
         f"{listing(checkpoint.step for checkpoint in reversed(run.history))}."
     )
-
-
-def _identity(run: Directory) -> str:
-    location = run.store.locate()
-    return location if isinstance(location, str) else os.path.realpath(location)
 
 
 def _deliver(

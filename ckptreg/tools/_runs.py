@@ -119,8 +119,7 @@ def verify_survivors(run: Directory) -> None:
     for step in {*(newest.step for newest in run.history[-1:]), *bests}:
         for file in steps[step]:
             try:
-                with open_in(run.store, file.name, folder=file.folder) as contents:
-                    contents.verify()
+                run.files.verify(file)
             except CorruptCheckpointError as error:
                 raise CorruptCheckpointError(
                     f"{error}\nNothing was deleted. Move that file away, and prune again."
