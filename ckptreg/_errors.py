@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ckptreg._secrets import scrub
 
@@ -18,6 +19,9 @@ logger.addHandler(logging.NullHandler())
 
 # The core, the plugins that come with it, and the frames that its `with` blocks run through.
 _OURS = re.compile(r"(ckptreg(_(compat|ovsegmentor|softgroup|swin|xclip))?|contextlib)(\.|$)")
+
+# True during a drop-in's call. Its user runs a script, and can pass no argument and list no plugin.
+in_drop_in = ContextVar("in_drop_in", default=False)
 
 
 class CheckpointError(Exception):
@@ -97,6 +101,11 @@ def warn(message: str) -> None:
     message = _cleaned(message)
     logger.warning("%s", message)
     warnings.warn(message, CheckpointWarning, stacklevel=_callers_level())
+
+
+def advice(for_library: str, for_script: str = "") -> str:
+    """The part of a message that only a caller of the library can follow, such as ``skip=``."""
+    return for_script if in_drop_in.get() else for_library
 
 
 def _callers_level() -> int:

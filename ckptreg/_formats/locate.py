@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptreg._errors import ConfigError, MismatchError, listing, suggestion
+from ckptreg._errors import ConfigError, MismatchError, advice, listing, suggestion
 from ckptreg._formats.stored import Inert
 
 # Where training code usually puts its main weights. EMA copies have to be asked for.
@@ -42,8 +42,8 @@ def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, A
     if any(value is not choices[0][1] for _, value in choices):
         options = listing((".".join([*filter(None, [key]), *path]) for path, _ in choices), 20)
         raise ConfigError(
-            f"{name} holds several sets of weights: {options}. "
-            "Choose with key= (init_key in a resume)."
+            f"{name} holds several sets of weights: {options}."
+            + advice(" Choose with key= (init_key in a resume).")
         )
     return choices[0][1]
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
-from ckptreg._errors import ConfigError, listing, near, suggestion, warn
+from ckptreg._errors import ConfigError, in_drop_in, listing, near, suggestion, warn
 from ckptreg._policy.history import History, Scores, Track
 
 Entry = str | tuple[str, ...]
@@ -94,7 +94,8 @@ def warn_if_score_stopped(tracks: Sequence[Track], scores: Scores, history: Hist
         instead = near(metric, scores.get(since[0], {}).keys() - scores[last].keys())
         patience = _PATIENCE_IF_RENAMED if instead else _PATIENCE
         overdue = [step for step in since[patience - 1 :] if step - last > 3 * (last - previous)]
-        if overdue == [history[-1].step]:
+        # A script tells a drop-in an epoch's score only if it is the best, so silence is normal.
+        if overdue == [history[-1].step] and not in_drop_in.get():
             hint = f" Is it now called {instead[0]!r}?" if instead else ""
             warn(
                 f"The metric {metric!r} has not arrived in the {len(since)} saves since step "

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from ckptreg._errors import listing, logger, warn
+from ckptreg._errors import advice, listing, logger, warn
 from ckptreg._policy.layout import Role
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import is_wanted
@@ -122,7 +122,8 @@ class Files:
             warn(
                 f"The run has gone back, so {listing(names)} now {'are' if names[1:] else 'is'} "
                 f"in {self._aside_path()}. Nothing there is deleted, ranked or resumed. To carry "
-                "on from the newest checkpoint, resume with no source."
+                "on from the newest checkpoint, "
+                + advice("resume with no source.", "move it back and resume it by its path.")
             )
 
     def set_aside(self, file: File, *, as_copy: bool) -> object:

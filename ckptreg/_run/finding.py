@@ -11,6 +11,7 @@ from ckptreg._errors import (
     CorruptCheckpointError,
     DivergedError,
     NotFoundError,
+    advice,
     listing,
     warn,
 )
@@ -84,7 +85,7 @@ def newest_sound(directory: Directory) -> File | None:
     if marked := directory.catalog.marked():
         raise DivergedError(
             f"The only checkpoint to resume in {where} is {marked[-1].name}, which is marked: "
-            f"{marked[-1].mark}. To load it all the same, name it as the source. To start afresh, "
+            f"{marked[-1].mark}. To load it all the same, resume it by its path. To start afresh, "
             "move it out of the directory."
         )
     if (
@@ -94,8 +95,8 @@ def newest_sound(directory: Directory) -> File | None:
     if scan.strays:
         raise ConfigError(
             f"{where} has the checkpoints {listing(scan.strays)}, saved under another layout than "
-            f"{layout.numbered!r}. List the plugins that wrote them, or name one as the "
-            "source."
+            f"{layout.numbered!r}. Resume one by its path"
+            f"{advice(', or list the plugins that wrote them')}."
         )
     others = sorted(n for n in scan.items if n.endswith(TORCH_SUFFIXES) and not layout.match(n))
     if scan.gone:
@@ -103,7 +104,7 @@ def newest_sound(directory: Directory) -> File | None:
     elif others:
         warn(
             f"{where} has {listing(others)} but nothing like {layout.numbered!r}, so the "
-            "run starts from the beginning. To resume one of those, name it as the source."
+            "run starts from the beginning. To use one of those, resume it by its path."
         )
     return None
 
@@ -116,7 +117,7 @@ def newest_to_resume(directory: Directory) -> File | None:
             raise DivergedError(
                 f"The run has already fallen back to {directory.store.locate(file.name)}, and has "
                 f"diverged again: {marked.name} is marked for {marked.mark}. Change what causes "
-                f"that. Then name a checkpoint to resume, or move {marked.name} out of the "
+                f"that. Then resume a checkpoint by its path, or move {marked.name} out of the "
                 "directory."
             )
     return file

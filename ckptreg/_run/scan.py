@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ckptreg._errors import CorruptCheckpointError, NotFoundError, warn
+from ckptreg._errors import CorruptCheckpointError, NotFoundError, advice, warn
 from ckptreg._formats import trainer_folder
 from ckptreg._formats.contents import reading
 from ckptreg._formats.sharded import MANIFEST, are_all_ours
@@ -262,8 +262,8 @@ class Scan:
                 if not scores or self._metrics_named_by(name, best.step or 0) - scores.keys():
                     warn(
                         f"The score of step {best.step}, the best in {catalog.location}, was lost "
-                        "with the index. The checkpoint stays; give its score again with "
-                        "record_metrics."
+                        "with the index. The checkpoint stays."
+                        + advice(" Give its score again with record_metrics.")
                     )
 
     def _find_gone(self) -> dict[str, int]:

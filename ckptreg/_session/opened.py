@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, MismatchError, listing, warn
+from ckptreg._errors import ConfigError, MismatchError, advice, listing, warn
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents, reading
 from ckptreg._formats.locate import STEP_KEYS, candidates, find_weights
@@ -85,7 +85,7 @@ class Opened(Mapping[str, Any]):
                 way_out = "start a new run from its weights with init_from"
             raise MismatchError(
                 f"{self.name} is from {saved} ranks that each hold their own {listing(fixed)}, and "
-                f"this job has {size}. Resume it on {saved} ranks, or {way_out}."
+                f"this job has {size}. Resume it on {saved} ranks{advice(f', or {way_out}')}."
             )
         absent = [rank for rank in range(size) if rank >= saved or self._ranks[rank] is None]
         held = {name for rank in self._ranks for name in (rank or {}).get("state", ())}
@@ -196,7 +196,8 @@ class Opened(Mapping[str, Any]):
         steps = {key: step for key, step in found.items() if step is not None}
         if len(set(steps.values())) > 1:
             raise ConfigError(
-                f"{self.name} has {steps}. Say which is the step, with layout=Layout(step_key=...)."
+                f"{self.name} has {steps}, and any of them may be the step."
+                + advice(" Say which is the step, with layout=Layout(step_key=...).")
             )
         return next(iter(steps.values()), None)
 

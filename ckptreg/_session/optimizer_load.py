@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckptreg._errors import MismatchError, warn
+from ckptreg._errors import MismatchError, advice, warn
 from ckptreg._formats.contents import reading
 from ckptreg._policy.plan import ResumePlan
 from ckptreg._session.opened import Opened
@@ -237,7 +237,8 @@ class OptimizerLoad:
         if stored and not fits:
             problem = f"{name!r} in {file.name} trains other parameters outside the state's modules"
             if self._strict:
-                raise MismatchError(f"{problem}. To go on without their values, pass strict=False.")
+                way_out = advice(" To go on without their values, pass strict=False.")
+                raise MismatchError(f"{problem}.{way_out}")
             warn(f"{problem}, so those keep their live values.")
         elif stored:
             values = file.reviver.reader.load(list(stored.values()))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ckptreg._errors import MismatchError, listing, logger, suggestion, warn
+from ckptreg._errors import MismatchError, advice, listing, logger, suggestion, warn
 from ckptreg._policy.plan import ResumePlan
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED, LoadReport
@@ -187,10 +187,11 @@ class Restoration(Transaction):
         if self._strict:
             spare = [key for key in self.file.entries if key not in self._state.objects]
             hint = suggestion(name, map(str, spare)) if spare else ""
-            raise MismatchError(
-                f"{self.file.name} has no {name!r}. {hint} To resume without it, pass "
-                f"skip=[{name!r}]; to take only the weights and start anew, use init_from."
+            way_out = advice(
+                f" To resume without it, pass skip=[{name!r}]; to take only the weights and start "
+                "anew, use init_from."
             )
+            raise MismatchError(f"{self.file.name} has no {name!r}. {hint}{way_out}")
         self._skip_with_warning(name, "not in the file")
 
     def _skip_with_warning(self, name: str, why: str) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ckptreg import _torch_private
-from ckptreg._errors import MismatchError, listing
+from ckptreg._errors import MismatchError, advice, listing
 from ckptreg._formats.pretrained import ADAPTER
 from ckptreg._policy.weights import Weights
 from ckptreg._state.wrappers import Unwrapped
@@ -63,7 +63,8 @@ def _rename(weights: Weights, target: Collection[str], adapter: str, file: str) 
     if spare := [key for key in weights if key not in target]:
         raise MismatchError(
             f"The model's adapter has no place for {listing(spare, 3)} of {file}. Build it from "
-            "the adapter_config.json beside that file, or leave those out with a 'drop' plugin."
+            "the adapter_config.json beside that file"
+            + advice(", or leave those out with a 'drop' plugin.", ".")
         )
     for key in {*target} - {*weights, *own.values()}:
         weights.keep_target(key, "not a part of the adapter")

@@ -57,8 +57,8 @@ def remember_loaded(modules: Iterable[nn.Module], file: str) -> None:
         if module in _baselines and (ruined := _raise_baseline(module)):
             warn(
                 f"After loading {file}, the model has NaN or infinite values in "
-                f"{listing(ruined, 2)}. The run that wrote it had probably diverged, so give an "
-                "earlier checkpoint as the source."
+                f"{listing(ruined, 2)}. The run that wrote it had probably diverged, so load an "
+                "earlier checkpoint."
             )
 
 

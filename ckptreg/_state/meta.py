@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptreg._errors import MismatchError, listing, warn
+from ckptreg._errors import MismatchError, advice, listing, warn
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._formats.tensors import TensorReader
 from ckptreg._state.casts import cast_problem
@@ -76,7 +76,8 @@ class MetaTensors:
             if strict:
                 raise MismatchError(
                     f"{problem} Build those on a real device: accelerate.init_empty_weights() does "
-                    "so for buffers. To leave them for another load, pass strict=False."
+                    "so for buffers."
+                    + advice(" To leave them for a later load, pass strict=False.")
                 )
             warn(f"{problem} They stay there, without values.")
 

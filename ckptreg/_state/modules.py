@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, MismatchError, listing, logger, printable, warn
+from ckptreg._errors import ConfigError, MismatchError, advice, listing, logger, printable, warn
 from ckptreg._formats.stored import map_leaves
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import FILLED
@@ -216,7 +216,8 @@ class ModuleLoad:
             lines[6:] = [f"and {len(lines) - 6} more"] if lines[6:] else []
             way_out = "Build the model with the file's dtypes"
             if problems.keys() <= self.weights.values.keys():
-                way_out += f", or keep its own values with: {drop_plugin(problems, self._purpose)}"
+                plugin = drop_plugin(problems, self._purpose)
+                way_out += advice(f", or keep its own values with: {plugin}")
             heading = f"Loading {self._file} would change its values:"
             raise MismatchError("\n  ".join([heading, *lines]) + f"\n{way_out}")
 
@@ -236,10 +237,10 @@ class ModuleLoad:
         for keys in self.fit.ties:
             given = [k for k in keys if k in self._state and self.fit.entries[k].action in FILLED]
             if not all(same(self._state[given[0]], self._state[key]) for key in given[1:]):
+                plugin = drop_plugin(given[1:], self._purpose)
                 raise MismatchError(
                     f"{listing(given)} are one tensor in the model, but differ in {self._file}. "
-                    f"Untie them, or use {given[0]!r} alone with: "
-                    f"{drop_plugin(given[1:], self._purpose)}"
+                    "Untie them" + advice(f", or use {given[0]!r} alone with: {plugin}", ".")
                 )
 
     def _warn_of_rounding(self) -> None:

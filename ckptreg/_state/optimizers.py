@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ckptreg._errors import MismatchError, listing, warn
+from ckptreg._errors import MismatchError, advice, listing, warn
 from ckptreg._formats.stored import leaves
 from ckptreg._state import moments
 from ckptreg._state.revive import ABSENT, Reviver, is_tensor
@@ -325,6 +325,6 @@ class Alignment:
 
     def mismatch(self, why: str) -> MismatchError:
         return MismatchError(
-            f"{self._name!r} in {self._reviver.name} does not fit the optimizer: {why}. To resume "
-            f"with a fresh one, pass skip=[{self._name!r}]."
+            f"{self._name!r} in {self._reviver.name} does not fit the optimizer: {why}."
+            + advice(f" To resume with a fresh one, pass skip=[{self._name!r}].")
         )

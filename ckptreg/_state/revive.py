@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ckptreg._errors import CheckpointError, MismatchError, warn
+from ckptreg._errors import CheckpointError, MismatchError, advice, warn
 from ckptreg._formats.stored import Inert, StoredTensor
 from ckptreg._formats.tensors import TensorReader
 from ckptreg._state import objects
@@ -165,8 +165,8 @@ class Reviver:
 
     def _refusal(self, path: Path, name: str, why: str) -> Unrevivable:
         error = Unrevivable(
-            f"{describe(path)} in {self.name} is a {name}, which {why}. To go on without "
-            f"{path[0]!r}, pass skip=[{path[0]!r}]."
+            f"{describe(path)} in {self.name} is a {name}, which {why}."
+            + advice(f" To go on without {path[0]!r}, pass skip=[{path[0]!r}].")
         )
         error.reason = f"made from a {name}, which {why}"
         return error

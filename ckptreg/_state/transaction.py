@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ckptreg._errors import MismatchError
+from ckptreg._errors import MismatchError, advice
 from ckptreg._policy.report import LoadReport
 from ckptreg._state.modules import ModuleLoad
 
@@ -94,8 +94,8 @@ def _load_or_refuse(name: str, file: str, load: Callable[[], object]) -> None:
         load()
     except Exception as error:
         raise MismatchError(
-            f"{name!r} refused its state in {file}: {error!r}. Nothing was changed. To resume "
-            f"without it, pass skip=[{name!r}]."
+            f"{name!r} refused its state in {file}: {error!r}. Nothing was changed."
+            + advice(f" To resume without it, pass skip=[{name!r}].")
         ) from error
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptreg._errors import MismatchError, listing
+from ckptreg._errors import MismatchError, advice, listing
 from ckptreg._policy.matching import propose
 from ckptreg._policy.remappers import Rename
 from ckptreg._policy.report import FILLED, LoadReport
@@ -21,7 +22,11 @@ from ckptreg._state.objects import is_unused_lazy
 
 _MAX_RULES = 4
 _MAX_PATTERNS = 24
-_MATCH = "run `ckptreg match SOURCE TARGET`, or call ckptreg.tools.match(source, model)"
+_CHOOSE = (
+    " Then choose with a 'rename' plugin. If they are unrelated, leave the unused ones out with a "
+    "'drop' plugin, or pass min_coverage=0."
+)
+_MATCH = "run `ckptreg match SOURCE TARGET`"
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Verdict:
     def enforce(self) -> None:
         if objection := self._objection():
             problem, way_out = objection
-            raise MismatchError(f"{problem}\n{self._rename_advice() or way_out}")
+            raise MismatchError(f"{problem}\n{self._rename_advice() or way_out}".strip())
 
     def shortfall(self) -> str | None:
         """For a load that goes ahead, a line that says what it leaves unfilled, if anything."""
@@ -49,10 +54,10 @@ class Verdict:
         ]
         if not unfilled:
             return None
-        advice = (self._rename_advice() or "").replace("\n", " ")
+        renames = (self._rename_advice() or "").replace("\n", " ")
         return (
             f"{report.source} fills {_percent(report.coverage)} of {self._what}. These keep their "
-            f"initial, random values: {listing(unfilled)}. {advice}"
+            f"initial, random values: {listing(unfilled)}. {renames}"
         ).strip()
 
     @property
@@ -91,7 +96,8 @@ class Verdict:
                 return None  # The shapes say more, and the rule for them comes next.
             return (
                 f"{fit.file} fills none of the parameters of {self._what}: {report}",
-                "Check that this is the right file. To load it all the same, pass min_coverage=0.",
+                "Check that this is the right file."
+                + advice(" To load it all the same, pass min_coverage=0."),
             )
         unfilled, unused, size = self._pairs(report)
         if size * 4 <= report.total:
@@ -100,8 +106,7 @@ class Verdict:
             f"{fit.file} would leave {_percent(size / report.total)} of {self._what} random, "
             "though it has unused tensors of the same shapes. Their names probably differ.\n"
             f"  unfilled: {listing(unfilled)}\n  unused: {listing(unused)}",
-            f"To see the candidates, {_MATCH}, and choose with a 'rename' plugin. If they are "
-            "unrelated, leave the unused ones out with a 'drop' plugin, or pass min_coverage=0.",
+            f"To see the candidates, {_MATCH}.{advice(_CHOOSE)}",
         )
 
     def _pairs(self, report: LoadReport) -> tuple[list[str], list[str], int]:
@@ -143,14 +148,14 @@ class Verdict:
             return problem, "Too little else fits, so check that this is the right file."
         if self.purpose != "init":
             anew = " To start anew from its weights, use init_from." * (self.purpose == "resume")
-            return problem, (
+            return problem, advice(
                 f"If the model was changed on purpose, add a plugin with when=[{self.purpose!r}] "
                 f"that accounts for these keys, or pass strict=False.{anew}"
             )
         plugin = "'drop_mismatched'"
         if not all(fit.misfits[entry.key].shapes for entry in mismatched):
             plugin = drop_plugin((entry.key for entry in mismatched), self.purpose)
-        return problem, f"To keep the model's own values for these, add the plugin {plugin}."
+        return problem, advice(f"To keep the model's own values, add the plugin {plugin}.")
 
     def _rename_advice(self) -> str | None:
         """If other names would fill more: the command that finds them, and its rules if few."""
@@ -163,29 +168,30 @@ class Verdict:
         if not gain:
             return None
         count = f"All {gain}" if gain == len(fit.weights.values) else f"{gain} more"
-        plugins = self._if_they_work(found.plugins)
-        if plugins is None:
-            return f"{count} would match under other names. For the rules, {_MATCH}."
-        return f"For a policy, {_MATCH}.\n{count} would match with: {plugins}"
+        if how := self._if_they_work(found.plugins):
+            return f"For a policy, {_MATCH}.\n{count} would match {how}"
+        return f"{count} would match under other names. For the rules, {_MATCH}."
 
     def _if_they_work(self, plugins: list[dict[str, Any]]) -> str | None:
-        """The plugins as text, if they are a short rename with which the load would go ahead."""
+        """How to apply the plugins, if they are a short rename that lets the load go ahead."""
         rename, *others = plugins
         if rename["type"] != "rename" or others not in ([], [{"type": "drop_mismatched"}]):
             return None
         rules = rename["rules"]
         if len(rules) > _MAX_RULES:
             return None
+        if scrub(json.dumps(rules)) != json.dumps(rules):
+            rules = list(dict(rules).items())  # After a key such as "token", a value is cut out.
         text = _plugin("rename", self.purpose, rules=rules)
-        if scrub(text) != text:  # After a key such as "token", a value is taken for a secret.
-            text = _plugin("rename", self.purpose, rules=list(dict(rules).items()))
         names = {key: Rename(rules).renamed(key) for key in self.fit.weights.values}
         trial = replace(self, fit=self.fit.renamed(names))
         if not trial._objection():
-            return text
+            command = "ckptreg convert FILE new.pth -p "
+            command += shlex.quote(_plugin("rename", "init", rules=rules))
+            return advice(f"with: {text}", f"in the file that this writes: {command}")
         resized = all(problem.shapes for problem in trial.fit.misfits.values())
         if self.purpose == "init" and resized and not replace(trial, strict=False)._objection():
-            return f'[{text}, "drop_mismatched"]'
+            return advice(f'with: [{text}, "drop_mismatched"]')
         return None
 
 

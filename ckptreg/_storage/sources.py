@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, listing
+from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError, advice, listing
 from ckptreg._formats import dcp, detect, pretrained, sealed, sharded, shared, trainer_folder
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents, reading
@@ -214,7 +214,7 @@ def _is_plain_dcp(names: Collection[str]) -> bool:
 def _not_of_a_run(store: Store, name: str) -> str:
     return (
         f"{store.locate(name)} was written by torch.distributed.checkpoint, so it is no checkpoint "
-        "of a run. To take its weights, name it as init_from."
+        f"of a run.{advice(' To take its weights, name it as init_from.')}"
     )
 
 

@@ -51,7 +51,7 @@ def opened(
             f"{shlex.quote(scrub(source))} weights.pth --weights-only` as {weights_option}, with a "
             "new output directory. Add -p 'drop:patterns=[\"NAME\"]' to leave out tensors."
         )
-    with speaking_to(logger, way_out):
+    with speaking_to(logger, way_out, MismatchError):
         if not source:
             raise ConfigError("No checkpoint is named, so the weights are random. Give --resume.")
         log_search(os.path.dirname(source), logger)

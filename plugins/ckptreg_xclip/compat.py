@@ -14,7 +14,6 @@ from ckptreg import LoadReport, MismatchError
 from ckptreg._errors import listing
 from ckptreg_compat.configs import option, training_state
 from ckptreg_compat.loading import Loader, opened, require_filled
-from ckptreg_compat.messages import in_script_terms
 from ckptreg_compat.meter import AverageMeter
 from ckptreg_compat.ranks import is_first_rank, reduce_tensor
 from ckptreg_compat.saving import ScriptEntries, report_best, report_save, writer
@@ -117,7 +116,7 @@ def load_checkpoint(
                         f"{error}\nIf this is a new run, give it a new --output, or give "
                         "load_checkpoint None for the optimizer."
                     ) from error
-                why = in_script_terms(str(error))
+                why = str(error)
             logger.warning(f"Only the weights are loaded, and training starts at epoch 0. {why}")
         if testing:
             file.evaluate()

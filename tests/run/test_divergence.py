@@ -83,7 +83,7 @@ def test_divergence_is_told_once_and_explained(tmp_path):
 def test_with_nothing_else_to_resume_it_raises(tmp_path):
     job(tmp_path, [NAN])
     for find in (lambda: job(tmp_path, []), lambda: ckptreg.find_latest(tmp_path)):
-        with pytest.raises(ckptreg.DivergedError, match="name it as the source"):
+        with pytest.raises(ckptreg.DivergedError, match="resume it by its path"):
             find()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckptreg._errors import MismatchError
+from ckptreg._errors import MismatchError, advice
 from ckptreg._state import optimizers, schedules
 from ckptreg._state.edits import plateaus
 from ckptreg._state.edits.comparison import CLASS, SCHEDULERS, UNSET, Comparison, Edit
@@ -155,10 +155,10 @@ class Adjustment:
         start = overlaid(scheduler.state_dict(), self._unit.note(name).state)
         keys = {edit.key for edit in self._comparison.applied if edit.name == name}
         if any(key.startswith(WRAPPED) for key in keys):
+            skip = f"skip=[{name!r}] and step it up to the resumed step yourself"
             raise MismatchError(
                 f"{name!r} wraps a scheduler with new settings, which cannot be applied through "
-                f"the wrapper. Nothing was changed. Pass settings='stored', or skip=[{name!r}] "
-                "and step it up to the resumed step yourself."
+                "the wrapper. Nothing was changed." + advice(f" Pass settings='stored', or {skip}.")
             )
         if name in self._replay.plateaus:
             return plateaus.with_progress(start, stored, keys)

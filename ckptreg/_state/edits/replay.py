@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ckptreg._errors import CheckpointError, MismatchError, listing, logger
+from ckptreg._errors import CheckpointError, MismatchError, advice, listing, logger
 from ckptreg._state import optimizers, schedules
 from ckptreg._state.edits.notes import Unit
 from ckptreg._state.edits.records import (
@@ -247,7 +247,8 @@ def _undone_afterwards(unit: Unit, names: Sequence[str]) -> Iterator[None]:
         except Exception as error:
             raise MismatchError(
                 f"{listing(names)} could not be stepped up to the resumed step: {error!r}. Nothing "
-                f"was changed. Give it settings that reach that step, or pass skip={[*names]!r}."
+                "was changed. Give it settings that reach that step"
+                + advice(f", or pass skip={[*names]!r}.", ".")
             ) from error
 
 
