@@ -6,7 +6,9 @@ import os
 import re
 
 from ckptreg._errors import NotFoundError, listing
+from ckptreg._policy.registry import Plugins
 from ckptreg._run import finding
+from ckptreg._run.recognising import recognise_run
 from ckptreg._storage.hub import is_on_hub
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_download, is_url, split
 
@@ -29,10 +31,7 @@ def selected(source: Source, options: StorageOptions) -> Source:
             f"{text} does not exist. To pick a checkpoint of a run, write {match[1]}@best, "
             "@latest or @STEP."
         )
-    # The tools know how to read a run without its plugins, and other trainers' runs as well.
-    from ckptreg.tools._runs import open_run
-
-    run, choice = open_run(match[1], (), options), match[2]
+    run, choice = recognise_run(match[1], Plugins(), options), match[2]
     if choice == "best":
         file = finding.named(run, choice)
     elif choice == "latest":

@@ -15,10 +15,10 @@ from ckptreg._errors import ConfigError, MismatchError, listing, suggestion, war
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.history import Mode
 from ckptreg._run.directory import Directory
+from ckptreg._run.recognising import series_in
 from ckptreg._session.opened import Opened, open_weights
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import outside, warn_if_shard
-from ckptreg.tools._layouts import series_in
 from ckptreg.tools._output import Output, place_of
 from ckptreg.tools._runs import open_run
 from ckptreg.tools._tensors import Stream, place_in_file

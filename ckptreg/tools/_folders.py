@@ -8,13 +8,10 @@ from collections.abc import Container, Mapping
 from contextlib import closing
 
 from ckptreg._errors import StorageError, warn
-from ckptreg._formats import trainer_folder
-from ckptreg._formats.locate import TORCH_SUFFIXES
 from ckptreg._formats.pretrained import SHARD, shard_of_each_key
 from ckptreg._run.catalog import SET_ASIDE
+from ckptreg._run.recognising import SUFFIXES
 from ckptreg._storage.store import Item, Store
-
-SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
 
 # Data sets and other formats use `.bin` and `.pkl` too, so only these names promise torch's format.
 # They are those of transformers, accelerate, peft and diffusers.
@@ -37,14 +34,6 @@ _NESTING = 3  # As in Lightning's `lightning_logs/version_0/checkpoints`.
 def has_checkpoint_name(name: str) -> bool:
     """Whether the name alone says that a file is a checkpoint, so that anything else is damage."""
     return name.lower().endswith(SUFFIXES) or bool(_KNOWN_NAME.fullmatch(name))
-
-
-def has_trainers_folders(store: Store, items: Mapping[str, Item]) -> bool:
-    """Whether transformers' Trainer has written here. Others also name folders as it does."""
-    named = (
-        name for name, item in items.items() if item.folder and trainer_folder.is_one(name, {})
-    )
-    return any(trainer_folder.STATE in store.list(name) for name in named)
 
 
 def starts_as_checkpoint(store: Store, name: str) -> bool:

@@ -14,6 +14,7 @@ from ckptreg._formats.stored import Inert, StoredTensor, TorchValue, leaves
 from ckptreg._policy.scores import get_entry
 from ckptreg._run.header import Header, header_of
 from ckptreg._run.index import read_index
+from ckptreg._run.origins import MM_BESTS, origin_of
 from ckptreg._session.selecting import selected
 from ckptreg._session.uniting import per_rank_of, unite
 from ckptreg._storage.hub import is_on_hub
@@ -26,7 +27,6 @@ from ckptreg._storage.sources import (
     split,
 )
 from ckptreg.tools._folders import warn_if_shard
-from ckptreg.tools._origins import MM_BESTS, origin_of
 
 _SCORE = re.compile(
     r"(^|[_/])(acc\w*|m?iou|m?ap|loss|score|metric|prec\d*|psnr|f1|auc)($|[_/])", re.I

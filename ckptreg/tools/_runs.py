@@ -12,19 +12,15 @@ from ckptreg._policy.layout import Layout
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.directory import Directory
+from ckptreg._run.recognising import recognise_run
 from ckptreg._storage.lease import LEASE
 from ckptreg._storage.sources import (
     Source,
     StorageOptions,
-    as_text,
-    is_download,
     is_url,
     open_in,
-    split,
-    store_at,
 )
 from ckptreg._storage.store import Item, Store
-from ckptreg.tools._layouts import policy_for
 
 _POINTER = "last_checkpoint"
 
@@ -38,12 +34,10 @@ def open_run(
     metrics_to_come: bool = False,
 ) -> Directory:
     """Open anyone's run directory as a visitor. A plugin's metric must be one that it has."""
-    if not is_folder(directory, options):
-        raise ConfigError(f"{as_text(directory)} is a file. Name its run's directory.")
-    store, listed = store_at(directory, options), Plugins(plugins)
-    items = store.list()
-    run = Directory(store, policy_for(store, items, listed), adopt=adopt)
-    run.files.release_held, run.files.linked = adopt, _linked(store, items, run.policy.layout)
+    listed = Plugins(plugins)
+    run = recognise_run(directory, listed, options)
+    store, run.files.adopt, run.files.release_held = run.store, adopt, adopt
+    run.files.linked = _linked(store, run.scan.items, run.policy.layout)
     run.files.cautious = not listed.implements("should_keep")
     held = {metric for scores in run.catalog.scores.values() for metric in scores}
     for track in () if metrics_to_come else listed.tracks():
@@ -124,19 +118,6 @@ def verify_survivors(run: Directory) -> None:
                 raise CorruptCheckpointError(
                     f"{error}\nNothing was deleted. Move that file away, and prune again."
                 ) from error
-
-
-def is_folder(source: Source, options: StorageOptions) -> bool:
-    """Whether a path or a URL is a folder. One that does not exist raises."""
-    if is_download(as_text(source)):
-        return False
-    if is_url(as_text(source)) and "/" not in as_text(source).partition("://")[2].rstrip("/"):
-        return bool(store_at(source, options).list())  # A bucket, which is in no folder.
-    store, name = split(source, options)
-    if store.is_folder(name):
-        return True
-    store.open(name).close()
-    return False
 
 
 def shared_size(store: Store) -> int:

@@ -17,6 +17,7 @@ from ckptreg._formats.shared import FOLDER as SHARED
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.header import header_of
 from ckptreg._run.index import INDEX
+from ckptreg._run.recognising import has_trainers_folders, is_folder
 from ckptreg._secrets import scrub
 from ckptreg._session.selecting import selected
 from ckptreg._storage.hub import is_on_hub
@@ -33,12 +34,11 @@ from ckptreg._storage.sources import (
 from ckptreg._storage.store import Item, Store
 from ckptreg.tools._folders import (
     has_checkpoint_name,
-    has_trainers_folders,
     in_natural_order,
     shards_in,
     starts_as_checkpoint,
 )
-from ckptreg.tools._runs import is_folder, open_run, size_of
+from ckptreg.tools._runs import open_run, size_of
 
 Status = Literal["ok", "unverified", "skipped", "non-finite", "damaged", "unreadable"]
 

@@ -1,4 +1,4 @@
-"""The layout of a run directory that nobody has described."""
+"""Work out the layout of a run directory that the caller has not described."""
 
 from __future__ import annotations
 
@@ -9,20 +9,32 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from ckptreg._errors import CorruptCheckpointError, NotFoundError
+from ckptreg._errors import ConfigError, CorruptCheckpointError, NotFoundError
 from ckptreg._formats import trainer_folder
+from ckptreg._formats.locate import TORCH_SUFFIXES
 from ckptreg._formats.pretrained import SHARD
 from ckptreg._policy.history import Track
 from ckptreg._policy.layout import Layout, Match
 from ckptreg._policy.lightning_layout import with_stock_names
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.registry import Plugins
+from ckptreg._run.directory import Directory
 from ckptreg._run.header import KEY
 from ckptreg._run.index import INDEX, read_index, track_of
-from ckptreg._storage.sources import open_in
+from ckptreg._run.origins import MM_BESTS, origin_of
+from ckptreg._storage.sources import (
+    Source,
+    StorageOptions,
+    as_text,
+    is_download,
+    is_url,
+    open_in,
+    split,
+    store_at,
+)
 from ckptreg._storage.store import Item, Store
-from ckptreg.tools._folders import SUFFIXES, has_trainers_folders
-from ckptreg.tools._origins import MM_BESTS, origin_of
+
+SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
 
 _TRAINERS = ("mmengine", "mmcv 1.x")
 # A number is a step only after a word such as "epoch", so `fold_3.pth` and `resnet50.pth` are not
@@ -46,7 +58,36 @@ class ListedLayout(Layout):
         return Match("numbered", self.steps[name]) if name in self.steps else super().match(name)
 
 
-def policy_for(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
+def recognise_run(directory: Source, plugins: Plugins, options: StorageOptions) -> Directory:
+    """Open anyone's run directory as a visitor, under the layout that it proves to have."""
+    if not is_folder(directory, options):
+        raise ConfigError(f"{as_text(directory)} is a file. Name its run's directory.")
+    store = store_at(directory, options)
+    return Directory(store, _policy_for(store, store.list(), plugins))
+
+
+def is_folder(source: Source, options: StorageOptions) -> bool:
+    """Whether a path or a URL is a folder. One that does not exist raises."""
+    if is_download(as_text(source)):
+        return False
+    if is_url(as_text(source)) and "/" not in as_text(source).partition("://")[2].rstrip("/"):
+        return bool(store_at(source, options).list())  # A bucket, which is in no folder.
+    store, name = split(source, options)
+    if store.is_folder(name):
+        return True
+    store.open(name).close()
+    return False
+
+
+def has_trainers_folders(store: Store, items: Mapping[str, Item]) -> bool:
+    """Whether transformers' Trainer has written here. Others also name folders as it does."""
+    named = (
+        name for name, item in items.items() if item.folder and trainer_folder.is_one(name, {})
+    )
+    return any(trainer_folder.STATE in store.list(name) for name in named)
+
+
+def _policy_for(store: Store, items: Mapping[str, Item], plugins: Plugins) -> Policy:
     """These plugins, under the index's layout, else their own, else one that fits the files.
 
     The run's own tracks count whatever is listed, so that its best is never let go. The plugins
