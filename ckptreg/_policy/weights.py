@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -14,15 +13,6 @@ from ckptreg._policy.report import Action, KeyReport
 Purpose = Literal["init", "resume", "eval"]
 """What weights are being loaded for: a warm start, a resume or an evaluation."""
 PURPOSES: tuple[Purpose, ...] = ("init", "resume", "eval")
-
-
-class Deferred(ABC):
-    """A tensor that is read from its file only if somebody looks at its values."""
-
-    shape: tuple[int, ...]
-
-    @abstractmethod
-    def load(self) -> Any: ...
 
 
 class Weights(Mapping[str, Any]):
@@ -47,8 +37,7 @@ class Weights(Mapping[str, Any]):
         self._drops_mismatched: str | None = None
 
     def __getitem__(self, key: str) -> Any:
-        value = self._values[key]
-        return value.load() if isinstance(value, Deferred) else value
+        return self._values[key]
 
     def __iter__(self) -> Iterator[str]:
         # Over a copy, and past the keys that have gone since, so that edits are safe.

@@ -8,19 +8,20 @@ from typing import Any
 from torch import nn
 
 from ckptreg import _torch_private
-from ckptreg._errors import ConfigError, logger, suggestion
+from ckptreg._errors import ConfigError, logger
 from ckptreg._formats.encoding import Encoded
 from ckptreg._formats.tensors import TensorReader
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.specs import PluginSpec
-from ckptreg._policy.weights import PURPOSES, Purpose
+from ckptreg._policy.weights import Purpose
 from ckptreg._session.opened import open_weights
 from ckptreg._session.selecting import selected
 from ckptreg._session.uniting import unite
 from ckptreg._state.fit import Fit
-from ckptreg._state.modules import ModuleLoad, check_min_coverage
+from ckptreg._state.modules import ModuleLoad
 from ckptreg._state.plain import Flattener
+from ckptreg._state.requirements import Requirements
 from ckptreg._state.transaction import Transaction
 from ckptreg._storage.sources import Source, StorageOptions, open_source, split
 
@@ -113,31 +114,19 @@ def load_weights(
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"load_weights takes the model first, not a {type(model).__name__}.")
-    check_min_coverage(min_coverage)
-    return load_module(
-        model,
-        source,
-        plugins=plugins,
-        purpose=purpose,
-        key=key,
-        strict=strict,
-        dry_run=dry_run,
-        min_coverage=min_coverage,
-        storage_options=storage_options,
-    )
+    requirements = Requirements(purpose, strict, min_coverage)
+    return load_module(model, source, plugins, requirements, key, storage_options, dry_run=dry_run)
 
 
 def load_module(
     model: nn.Module,
     source: Source | Mapping[str, Any],
-    *,
     plugins: Iterable[PluginSpec],
-    purpose: Purpose,
+    requirements: Requirements,
     key: str | None = None,
-    strict: bool = True,
-    dry_run: bool = False,
-    min_coverage: float | None = None,
     storage_options: StorageOptions = None,
+    *,
+    dry_run: bool = False,
     accept: Callable[[LoadReport], None] | None = None,
     name: str | None = None,
 ) -> LoadReport:
@@ -146,19 +135,11 @@ def load_module(
     ``accept`` gets the report once the module's own loading code has run. If it raises, the model
     is left as it was. ``name`` is what messages call a source that is a mapping.
     """
-    registry = _plugins(plugins, purpose)
+    registry = Plugins(plugins)
     with open_weights(source, storage_options, name) as file:
         weights = file.weights(key=key)
-        load = ModuleLoad(
-            model,
-            weights,
-            file.reviver,
-            registry,
-            purpose,
-            entry=next((n for n, value in file.entries.items() if value is weights), None),
-            strict=strict,
-            min_coverage=min_coverage,
-        )
+        entry = next((name for name, value in file.entries.items() if value is weights), None)
+        load = ModuleLoad(model, weights, file.reviver, registry, requirements, entry=entry)
         load.check(dry_run=dry_run)
     transaction = Transaction()
     transaction.modules["model"], transaction.accept = load, accept
@@ -197,14 +178,8 @@ def read_weights(
         CorruptCheckpointError: The file is damaged, or is not a checkpoint.
         StorageError: The file is missing, or cannot be read.
     """
-    registry = _plugins(plugins, purpose)
+    requirements, registry = Requirements(purpose), Plugins(plugins)
     with open_weights(source, storage_options) as file:
-        weights = file.remap(key, registry, target, purpose)
+        weights = file.remap(key, registry, target, requirements.purpose)
         state = _torch_private.with_versions(weights.load(weights.values, {}), weights.versions)
-    return state, Fit(weights, target or state, "model", file.name).report()
-
-
-def _plugins(plugins: Iterable[PluginSpec], purpose: Purpose) -> Plugins:
-    if purpose not in PURPOSES:
-        raise ConfigError(f"There is no purpose {purpose!r}. {suggestion(str(purpose), PURPOSES)}")
-    return Plugins(plugins)
+    return state, Fit(weights, target or state).report()

@@ -20,6 +20,7 @@ from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState
 from ckptreg._state.modules import ModuleLoad
 from ckptreg._state.optimizers import Name, Naming
+from ckptreg._state.requirements import Requirements
 from ckptreg._state.transaction import Transaction, detached
 
 RNG = "rng"
@@ -43,12 +44,10 @@ def plan_restoration(
     restoration.on_undo(put_generators_back)
     try:
         # 1. `remap_keys` edits each module's weights.
-        loads = {}
+        loads, requirements = {}, Requirements("resume", strict)
         for name, module in state.modules.items():
             if name not in plan.skipped and (stored := restoration.weights_for(name)) is not None:
-                loads[name] = ModuleLoad(
-                    module, stored, file.reviver, plugins, "resume", name=name, strict=strict
-                )
+                loads[name] = ModuleLoad(module, stored, file.reviver, plugins, requirements, name)
         # 2. `on_resume` may skip parts of the state. The modules that are left must fit.
         plugins.hook.on_resume(payload=file, plan=plan)
         wanted = {*state.objects, *state.plugins, RNG} - plan.skipped.keys()

@@ -161,9 +161,9 @@ def _check_request(job: Job, request: Request) -> dict[str, Source]:
     """Refuse wrong arguments, also those that this start will not use. Gives ``init_from``."""
     modules, objects = (job.live.modules, job.live.objects) if job.live else ({}, {})
     if request.min_coverage is not None:
-        from ckptreg._state.modules import check_min_coverage
+        from ckptreg._state.requirements import Requirements
 
-        check_min_coverage(request.min_coverage)
+        Requirements(min_coverage=request.min_coverage)  # This checks the value.
     # The adapters pass "edited": the new settings win where the file records the old ones.
     if request.settings not in (None, "new", "stored", "edited"):
         raise ConfigError(f"settings must be 'new' or 'stored', not {request.settings!r}.")
@@ -281,6 +281,7 @@ def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Re
     from ckptreg._session.opened import open_weights
     from ckptreg._state import divergence
     from ckptreg._state.modules import ModuleLoad
+    from ckptreg._state.requirements import Requirements
     from ckptreg._state.transaction import Transaction
 
     modules = job.state.modules
@@ -295,10 +296,8 @@ def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Re
                     file.weights(name, keys.get(name) if isinstance(keys, Mapping) else keys),
                     file.reviver,
                     policy.plugins,
-                    "init",
-                    name=name,
-                    strict=request.strict,
-                    min_coverage=request.min_coverage,
+                    Requirements("init", request.strict, request.min_coverage),
+                    name,
                 )
                 load.check()
 

@@ -8,7 +8,7 @@ Saving
     undoes what ``plain`` did.
 Modules
     ``modules`` loads one. ``remapping`` runs the plugins over the file's keys, ``fit`` pairs those
-    keys with the module's, and ``verdict`` decides whether the load may go ahead. ``misfits`` and
+    keys with the module's, and ``requirements`` says whether the load may go on. ``misfits`` and
     ``casts`` check single values, and ``nesting`` those in containers. A module with loading code
     of its own is loaded behind a ``backup``, and ``observed_load`` sees what that code takes.
     ``wrappers`` sees through DDP and ``torch.compile``.

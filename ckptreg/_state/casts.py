@@ -15,20 +15,20 @@ _PIECE = 2**20  # How many elements are compared at a time, which bounds the ext
 
 
 def check_casts(stored: Any, live: Any, name: str, file: str) -> None:
-    """Raise if a tensor in ``stored`` would not survive the dtype of its twin in ``live``."""
+    """Raise if a cast to the dtype of its twin in ``live`` would change a tensor in ``stored``."""
     if isinstance(stored, Mapping) and isinstance(live, Mapping):
         for key in stored.keys() & live.keys():
             check_casts(stored[key], live[key], f"{name}[{key!r}]", file)
     elif isinstance(stored, list | tuple) and isinstance(live, list | tuple):
         for position, pair in enumerate(zip(stored, live, strict=False)):
             check_casts(*pair, f"{name}[{position}]", file)
-    elif problem := cast_problem(stored, live, before=None):
+    elif problem := cast_problem(stored, live):
         raise MismatchError(
             f"{name} in {file} {problem}. Nothing was changed. Build it with the stored dtype."
         )
 
 
-def cast_problem(stored: Any, live: Any, *, before: Any) -> str | None:
+def cast_problem(stored: Any, live: Any, *, before: Any = None) -> str | None:
     """How a cast to ``live``'s dtype changes ``stored``, beyond rounding between floating types.
 
     ``before`` is the live tensor from before the load, if there is one. A value may overflow to an

@@ -32,6 +32,7 @@ class Fit:
     with, and give no ``module``.
 
     Attributes:
+        label: What messages call the module.
         entries: A record for each key of the module.
         rest: A record for each key of the file that the module lacks.
         misfits: The keys that both have, but whose stored value cannot go into the tensor.
@@ -40,18 +41,13 @@ class Fit:
     """
 
     def __init__(
-        self,
-        weights: Remapped,
-        target: Mapping[str, Any],
-        name: str,
-        file: str,
-        module: Unwrapped | None = None,
+        self, weights: Remapped, target: Mapping[str, Any], module: Unwrapped | None = None
     ) -> None:
-        self.weights, self.target, self.name, self.file = weights, target, name, file
-        self.module = module
+        self.weights, self.target, self.module, self.file = weights, target, module, weights.file
+        self.label = "the model" if weights.name == "model" else repr(weights.name)
         self._tensors = module.tensors() if module else {}
-        self._observed: ObservedLoad | None = None
-        self.misfits = dict(self._misfits())
+        self._used: set[str] = set()  # The file's keys whose values loading code has passed on.
+        self.misfits = self._find_misfits()
         self.entries = {key: self._entry(key) for key in target}
         self.rest = [
             replace(origin, action="unexpected")
@@ -59,10 +55,9 @@ class Fit:
             if key not in target
         ]
         self.nesting = Nesting(weights.values, target, None)
-        self.ties = self._find_ties()
-        self._fill_ties()
+        self._follow_ties()
 
-    def _misfits(self) -> Iterator[tuple[str, Misfit]]:
+    def _find_misfits(self) -> dict[str, Misfit]:
         values, found = self.weights.values, {}
         lazy: dict[str, list[str]] = defaultdict(list)
         for key, ours in self.target.items():
@@ -74,7 +69,7 @@ class Fit:
                 lazy[owner].append(key)
                 shape = lazy_shape(self.module.parts.get(owner), leaf)
             if key in self.weights.unusable and self.module:
-                found[key] = Misfit(self.weights.unusable[key], firm=True)
+                found[key] = Misfit(self.weights.unusable[key], withheld=True)
             elif key in values:
                 packed = leaf == "_packed_params" or isinstance(ours, torch.ScriptObject)
                 value = values[key]
@@ -82,11 +77,10 @@ class Fit:
                     found[key] = problem
         # A lazy layer of which only some tensors have a shape fails in its first forward pass.
         for keys in lazy.values():
-            if stuck := next((key for key in keys if key in found or key not in values), None):
-                why = f"of no use without {stuck!r}"
-                rest = (key for key in keys if key in values and key not in found)
-                yield from ((key, Misfit(why, why, firm=True)) for key in rest)
-        yield from found.items()
+            if unfilled := [key for key in keys if key in found or key not in values]:
+                why = f"of no use without {unfilled[0]!r}"
+                found |= {k: Misfit(why, why, withheld=True) for k in keys if k not in unfilled}
+        return found
 
     def _entry(self, key: str) -> KeyReport:
         known = self.weights.origins.get(key) or self.weights.kept.get(key)
@@ -98,19 +92,16 @@ class Fit:
         return replace(entry, action="mismatched", reason=problem.reason)
 
     def _new(self, key: str, action: Action) -> KeyReport:
-        return KeyReport(key, None, action, module=self.name)
+        return KeyReport(key, None, action, module=self.weights.name)
 
-    def _find_ties(self) -> list[list[str]]:
-        """The groups of keys that certainly name one and the same tensor."""
+    def _follow_ties(self) -> None:
+        """Find the keys that name one tensor. If it is filled under one, it is under all."""
         places = defaultdict(list)
         for key, value in self.target.items():
             if isinstance(value, torch.Tensor) and not key.endswith("_extra_state"):
                 place = None if is_unused_lazy(value) else memory_key(local(value))
                 places[place or id(self._tensors.get(key, key))].append(key)
-        return [keys for keys in places.values() if keys[1:]]
-
-    def _fill_ties(self) -> None:
-        """A tensor that is filled under one of its keys is filled under all of them."""
+        self.ties = [keys for keys in places.values() if keys[1:]]
         for keys in self.ties:
             filled = [self.entries[key] for key in keys if self.entries[key].action in FILLED]
             origin = min(filled, key=lambda entry: entry.action == "upgraded", default=None)
@@ -118,41 +109,25 @@ class Fit:
                 if origin and key != origin.key and key not in self.weights.values:
                     self.entries[key] = replace(self._new(key, "tied"), source=origin.source)
 
-    def account(self, key: str, reason: str) -> None:
-        """Record that a key keeps its live value for a good reason, and so is not missing."""
-        self.entries[key] = replace(self.entries[key], action="kept", reason=reason)
-
-    def revise(self, observed: ObservedLoad, *, trust_result: bool) -> None:
-        """Correct the records by what the module's own code did.
-
-        With ``trust_result``, a buffer that the load does not call missing is not needed.
-        """
-        assert self.module is not None
-        self._observed, self.target, self._tensors = observed, observed.after, self.module.tensors()
+    def revise(self, observed: ObservedLoad) -> None:
+        """Correct the records by what the module's own loading code did."""
+        self.target, self._tensors = observed.after, observed.module.tensors()
+        self._used = {key for key, value in observed.given.items() if observed.was_used(value)}
         self.misfits.update(observed.left_out)
-        self.entries = {key: self._revised(key, observed, trust_result) for key in self.target}
+        self.entries = {key: self._revised(key, observed) for key in self.target}
         self.nesting = Nesting(observed.given, self.target, observed)
         # An override may return a child's lists of keys, which lack the child's prefix.
-        unexpected = observed.unexpected
-        rest = []
+        reported, rest = observed.unexpected, []
         for entry in (entry for entry in self.rest if entry.key not in self.target):
-            if unexpected is None:
-                unused = not observed.was_used(observed.given.get(entry.key))
-            else:
-                unused = not unexpected.isdisjoint(_endings(entry.key))
+            key = entry.key
+            unused = key not in self._used if reported is None else reported & _endings(key)
             rest.append(entry if unused else replace(entry, action="dropped", reason=_BY_OWN_CODE))
-        known = {
-            *self.entries,
-            *self.weights.values,
-            *self.weights.set_aside,
-            *self.nesting.unexpected,
-        }
-        new = sorted((unexpected or set()) - {end for key in known for end in _endings(key)})
+        known = {*self.entries, *self.weights.offered, *self.nesting.unexpected}
+        new = sorted((reported or set()).difference(*map(_endings, known)))
         self.rest = rest + [self._new(key, "unexpected") for key in new]
-        self.ties = self._find_ties()
-        self._fill_ties()
+        self._follow_ties()
 
-    def _revised(self, key: str, observed: ObservedLoad, trust_result: bool) -> KeyReport:
+    def _revised(self, key: str, observed: ObservedLoad) -> KeyReport:
         entry, value = self.entries.get(key) or self._entry(key), self.target[key]
         if is_unused_lazy(value) and is_unused_lazy(self.weights.values.get(key)):
             return entry
@@ -160,21 +135,20 @@ class Fit:
             self.misfits.pop(key, None)
             if entry.action in FILLED and entry.action != "tied":
                 return entry
-            origin = self.weights.set_aside[key][0] if key in self.weights.set_aside else entry
+            origin = self.weights.wrong_shape.get(key, entry)
             return replace(origin, action="upgraded", reason=_BY_OWN_CODE)
         if key in observed.left_out:
             return self._entry(key)
         if entry.action in FILLED:
             reason = None if entry.action == "tied" else "the module did not take it"
             return replace(entry, action="missing", reason=reason)
-        excused = trust_result and observed.missing is not None and key not in observed.missing
-        if entry.action == "missing" and excused and self.kind(key) != "parameter":
+        if entry.action == "missing" and observed.excuses(key) and self.kind(key) != "parameter":
             return replace(entry, action="kept", reason=_BY_OWN_CODE)
         return entry
 
     def renamed(self, names: Mapping[str, str]) -> Fit:
         """How the weights would fit under other keys."""
-        trial = Fit(self.weights.renamed(names), self.target, self.name, self.file, self.module)
+        trial = Fit(self.weights.renamed(names), self.target, self.module)
         for key, entry in self.entries.items():
             if trial.entries[key].action == "missing" and entry.action in ("kept", "upgraded"):
                 trial.entries[key] = entry
@@ -199,14 +173,21 @@ class Fit:
         yield from (self._new(key, "unexpected") for key in self.nesting.unexpected)
 
     def unused(self) -> dict[str, Any]:
-        """The file's tensors that went nowhere, also if the module's code hid that."""
-        values, observed = self.weights.values, self._observed
-        keys = [entry.key for entry in self.rest if is_tensor(values.get(entry.key))]
-        return {
-            k: values[k]
-            for k in keys
-            if not (observed and observed.was_used(observed.given.get(k)))
-        }
+        """The file's tensors that went nowhere, even if the module's code did not report that."""
+        values, keys = self.weights.values, (entry.key for entry in self.rest)
+        return {k: values[k] for k in keys if is_tensor(values.get(k)) and k not in self._used}
+
+    def takes_anything(self) -> bool:
+        """Whether any of the module's tensors is filled from one of the file's."""
+        converted = any(entry.action == "dropped" for entry in self.rest)
+        for key, value in self.target.items():
+            entry = self.entries[key]
+            from_file = entry.source or (converted and entry.action == "upgraded")
+            # If the weights are in containers, a counter that is loaded beside them is no match.
+            counts = not (self.nesting.missing and self.kind(key) == "other")
+            if from_file and counts and entry.action in FILLED and not is_nest(key, value):
+                return True
+        return bool(self.nesting.filled)
 
     def report(self) -> LoadReport:
         repeats = {key for keys in self.ties for key in keys[1:]}
@@ -228,6 +209,7 @@ def _size(value: Any) -> int:
     return sum(tensor.numel() for tensor in tensors_in(value))
 
 
-def _endings(key: str) -> list[str]:
+def _endings(key: str) -> set[str]:
+    """What each module above a tensor calls it: ``a.b``, and ``b``."""
     parts = key.split(".")
-    return [".".join(parts[start:]) for start in range(len(parts))]
+    return {".".join(parts[start:]) for start in range(len(parts))}

@@ -17,7 +17,8 @@ from ckptreg._errors import MismatchError, advice, listing, warn
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._formats.tensors import TensorReader
 from ckptreg._state.casts import cast_problem
-from ckptreg._state.wrappers import Unwrapped, key_of
+from ckptreg._state.objects import torch_dtype
+from ckptreg._state.wrappers import Unwrapped
 
 _ORDINARY = (torch.Tensor, nn.Parameter)
 
@@ -33,13 +34,8 @@ class MetaTensors:
         empty = [key for key, value in target.items() if _is_meta(value)]
         if not empty:
             return
-        self._tensors = {
-            key_of(path, name): tensor
-            for path, part in module.parts.items()
-            for members in (part.named_parameters, part.named_buffers)
-            for name, tensor in members(recurse=False, remove_duplicate=False)
-            if tensor.is_meta
-        }
+        tensors = module.tensors() | module.buffers()
+        self._tensors = {key: tensor for key, tensor in tensors.items() if tensor.is_meta}
         # accelerate keeps offloaded weights elsewhere, and would put those back before each step.
         if any(hasattr(part, "_hf_hook") for part in module.parts.values()):
             raise self._refusal(empty, "accelerate has offloaded them.")
@@ -54,18 +50,16 @@ class MetaTensors:
             raise self._refusal(self._tensors, "Filling those takes torch 2.3 or newer.")
 
     def read_and_cast(self, values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-        """Read those that need a cast one by one, so that the model is never held in two dtypes."""
+        """Read and cast tensors one at a time, so that the model is never held in two dtypes."""
         state = {}
         for key in keys:
             stored, live = values.get(key), self._tensors.get(key)
             if live is None or not isinstance(stored, StoredTensor):
                 continue
-            if f"torch.{stored.dtype}" != str(live.dtype):
+            if torch_dtype(stored) != live.dtype:
                 value = TensorReader(self._file).load(stored)
-                # The load's own check will refuse a tensor that the cast would change.
-                state[key] = (
-                    value if cast_problem(value, live, before=None) else value.to(live.dtype)
-                )
+                # A tensor that the cast would change stays as it is, and the load then refuses it.
+                state[key] = value if cast_problem(value, live) else value.to(live.dtype)
         return state
 
     def check_filled(self, filled: Mapping[str, Any], *, strict: bool) -> None:
@@ -84,14 +78,14 @@ class MetaTensors:
     def fill(
         self, state: Mapping[str, Any], may_take: Callable[[str], bool], undo: ExitStack
     ) -> None:
-        """Give each its value. A tensor of ``state`` is copied unless ``may_take`` its key."""
+        """Give each meta tensor its value. That is copied, unless ``may_take`` allows its key."""
         taken: set[int] = set()
         for key, live in self._tensors.items():
             # A tied tensor is no longer on the meta device once its first key has been filled.
             if key not in state or _is_meta(state[key]) or not live.is_meta:
                 continue
             value = state[key].detach()
-            if may_take(key) and _can_be(value, live) and value.data_ptr() not in taken:
+            if may_take(key) and _can_replace(value, live) and value.data_ptr() not in taken:
                 taken.add(value.data_ptr())
             else:
                 value = torch.empty_like(live.detach(), device=value.device).copy_(value)
@@ -117,11 +111,9 @@ def _is_meta(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_meta
 
 
-def _can_be(value: torch.Tensor, live: torch.Tensor) -> bool:
+def _can_replace(value: torch.Tensor, live: torch.Tensor) -> bool:
     """Whether a tensor has the form of the module's, and is not a view of something larger."""
-    if value.layout != torch.strided or (value.dtype, value.stride()) != (
-        live.dtype,
-        live.stride(),
-    ):
+    if value.layout != torch.strided or value.stride() != live.stride():
         return False
-    return value.untyped_storage().nbytes() == value.numel() * value.element_size()
+    is_whole = value.untyped_storage().nbytes() == value.numel() * value.element_size()
+    return is_whole and value.dtype == live.dtype

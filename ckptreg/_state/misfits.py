@@ -22,13 +22,13 @@ class Misfit:
     Attributes:
         reason: The difference, in words.
         shapes: The file's shape and the model's, in words, if they are what differs.
-        firm: Whether to keep the value even from the module's own loading code, which would take
-            it unchecked and so change the layer's size.
+        withheld: Whether the value is not even offered to the module's own loading code, which
+            would take it unchecked and so change the layer's size.
     """
 
     reason: str
     shapes: str | None = None
-    firm: bool = False
+    withheld: bool = False
 
 
 def misfit(source: Any, target: Any, lazy_shape: Shape | None = None) -> Misfit | None:
@@ -37,33 +37,34 @@ def misfit(source: Any, target: Any, lazy_shape: Shape | None = None) -> Misfit 
         return None
     lazy = torch.nn.parameter.is_lazy(target)
     if is_unused_lazy(source):
-        return None if lazy else Misfit("not initialized in the file", firm=True)
+        return None if lazy else Misfit("not initialized in the file", withheld=True)
     if not is_tensor(source):
-        return Misfit(
-            f"a {type(source).__name__} in the file, but a tensor in the model", firm=lazy
-        )
+        return _differs(f"a {type(source).__name__}", "a tensor", withheld=lazy)
     shape = tuple(source.shape)
     wanted = (lazy_shape or shape) if lazy else tuple(target.shape)
-    agree = len(shape) == len(wanted) and all(
-        b in (a, None) for a, b in zip(shape, wanted, strict=True)
-    )
+    agree = len(shape) == len(wanted) and all(n in (shape[i], None) for i, n in enumerate(wanted))
     if not agree and (shape, wanted) != ((1,), ()):  # Before torch 0.4, scalars were 1-D.
         ours = str(wanted).replace("None", "any")
-        reason = f"{shape} in the file, but {ours} in the model"
-        return Misfit(reason, f"{shape} does not fit {ours}", lazy or target.is_quantized)
+        return _differs(shape, ours, withheld=lazy or target.is_quantized, in_shape=True)
     theirs, ours = _form(source), _form(target.data if lazy else target)
     if ours == "meta" and theirs != "meta":  # The load will give it memory.
         ours = "complex" if target.is_complex() else "dense"
     if theirs != ours and (theirs, ours) != ("dense", "complex"):
-        return Misfit(f"{theirs} in the file, but {ours} in the model", firm=lazy)
+        return _differs(theirs, ours, withheld=lazy)
     return None
 
 
 def packed_misfit(source: Any, target: Any) -> Misfit | None:
-    """The same for a quantized layer's packed weights, which replace the layer's unchecked."""
+    """Why a quantized layer's packed weights do not fit. torch itself would not check them."""
     theirs, ours = (", ".join(map(str, _weight_shapes(value))) for value in (source, target))
-    reason = f"{theirs or 'empty'} in the file, but {ours} in the model"
-    return None if theirs == ours else Misfit(reason, f"{theirs} does not fit {ours}", firm=True)
+    if theirs == ours:
+        return None
+    return _differs(theirs or "empty", ours, withheld=True, in_shape=True)
+
+
+def _differs(theirs: object, ours: str, *, withheld: bool, in_shape: bool = False) -> Misfit:
+    shapes = f"{theirs} does not fit {ours}" if in_shape else None
+    return Misfit(f"{theirs} in the file, but {ours} in the model", shapes, withheld)
 
 
 def _weight_shapes(packed: Any) -> list[Shape]:
@@ -92,6 +93,7 @@ _CONVOLUTIONS = (
 
 
 def _form(tensor: StoredTensor | torch.Tensor) -> str:
+    """One of "dense", "complex", "meta" and "quantized", or the name of a sparse layout."""
     if isinstance(tensor, StoredTensor):
         form = "dense" if tensor.kind == "sharded" else tensor.kind
     elif tensor.is_meta or tensor.is_quantized:

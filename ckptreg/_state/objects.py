@@ -57,6 +57,16 @@ def is_unused_lazy(value: Any) -> bool:
     return torch.nn.parameter.is_lazy(value)
 
 
+def without_lazy(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict without the lazy tensors that have no shape yet."""
+    return {key: value for key, value in state.items() if not is_unused_lazy(value)}
+
+
+def torch_dtype(tensor: Any) -> torch.dtype | None:
+    """The dtype of a live or a stored tensor. None if it has none that this torch knows."""
+    return getattr(torch, str(getattr(tensor, "dtype", "")).removeprefix("torch."), None)
+
+
 def take_apart(value: Any) -> Inert | None:
     """An object as its class's name and its parts, or None if that would not describe it.
 
@@ -87,7 +97,10 @@ def take_apart(value: Any) -> Inert | None:
 
 
 def put_together(kind: Any, parts: Mapping[str, Any], twin: Mapping[str, Any] | None) -> Any:
-    """The reverse of ``take_apart``. It also takes what ``torch.save`` stores for an object."""
+    """The reverse of ``take_apart``. It also takes what ``torch.save`` stores for an object.
+
+    ``twin`` has the parts of the live object in the same place, if there is one.
+    """
     args = parts.get("args", ())
     state: Any = parts.get("state")
     if kind is torch.ScriptObject and not (twin and state[1] == twin["state"][1]):
@@ -128,7 +141,7 @@ def convert(kind: Any, value: Any, twin: Any, attributes: Mapping[str, Any]) -> 
         return kind(**value)
     if not issubclass(kind, dict | list | set):
         return kind(*value) if hasattr(kind, "_fields") else kind(value)
-    # A constructor may take anything, so this goes as pickle does: attributes first, then items.
+    # The constructor may need arguments. So, as pickle does, set the attributes and then the items.
     result = kind.__new__(kind)
     if type(twin) is kind:
         attributes = {**attributes_of(twin), **attributes}
@@ -174,12 +187,12 @@ def find_class(name: str) -> type | None:
 
 
 def may_convert(kind: type) -> bool:
-    """Whether a file may name this class for ``convert``, with no live value to confirm it."""
+    """Whether ``convert`` may make this class on a file's word alone, with no live twin."""
     return issubclass(kind, _HOLDERS) or class_name(kind).startswith("omegaconf.")
 
 
 def may_put_together(kind: Any, *, ours: bool) -> bool:
-    """The same for ``put_together``. ``ours`` says that ckptreg stored the object."""
+    """Whether ``put_together`` may do so. ``ours`` says that ckptreg stored the object."""
     if class_name(kind) in (*_VALUES, *_NUMPY_GENERATORS) or issubclass(kind, enum.Enum):
         return True
     if issubclass(kind, torch.Tensor):

@@ -26,6 +26,7 @@ class ObservedLoad:
     ``load_state_dict`` returns says less, since that code may edit or withhold it.
 
     Attributes:
+        module: The module that was loaded.
         given: The state dict that was loaded.
         before: A copy of the module's state dict from before the load.
         after: Its state dict afterwards.
@@ -37,19 +38,18 @@ class ObservedLoad:
     """
 
     def __init__(
-        self, module: Unwrapped, given: Mapping[str, Any], before: Mapping[str, Any]
+        self,
+        module: Unwrapped,
+        given: Mapping[str, Any],
+        before: Mapping[str, Any],
+        load: Callable[[], Any],
     ) -> None:
-        self._module, self.given, self.before = module, given, before
-        self.after: dict[str, Any] = {}
+        self.module, self.given, self.before = module, given, before
         self.copied: set[str] = set()
         self.left_out: dict[str, Misfit] = {}
         self.bad_casts: dict[str, str] = {}
-        self.missing: set[str] | None = None
-        self.unexpected: set[str] | None = None
         self._used: dict[int, Any] = {}
-
-    def run(self, load: Callable[[], Any]) -> None:
-        module, paths = self._module, defaultdict(list)
+        paths = defaultdict(list)  # A layer that is shared has several.
         for path, part in module.parts.items():
             paths[id(part)].append(path)
         with ExitStack() as hooks:
@@ -58,19 +58,16 @@ class ObservedLoad:
                 hook = partial(self._before_copy, part, names)
                 hooks.enter_context(_torch_private.before_copying(part, hook))
             result = load()
+        self.missing = self.unexpected = None
         if isinstance(result, tuple | list) and len(result) == 2:
             self.missing, self.unexpected = ({*map(module.bare_key, keys)} for keys in result)
         # A state dict may hide tensors that a load fills, as that of a LoRA model does.
-        seen = self.copied | self.left_out.keys()
-        hidden = {key: tensor for key, tensor in module.tensors().items() if key in seen}
-        shown = module.state_dict()
-        self.after = {
-            **shown,
-            **{k: v for k, v in hidden.items() if k in self.given and k not in shown},
-        }
-        for key, value in self.given.items():
-            now, before = self.after.get(key), self.before.get(key)
-            if key not in seen and (problem := cast_problem(value, now, before=before)):
+        seen, shown = self.copied | self.left_out.keys(), module.state_dict()
+        hidden = (seen & given.keys()) - shown.keys()
+        self.after = {**shown, **{k: v for k, v in module.tensors().items() if k in hidden}}
+        for key, value in given.items():
+            now = self.after.get(key)
+            if key not in seen and (problem := cast_problem(value, now, before=before.get(key))):
                 self.bad_casts[key] = problem
 
     def _before_copy(
@@ -95,6 +92,14 @@ class ObservedLoad:
         """Whether this very value was offered to one of the module's tensors, under any key."""
         return id(value) in self._used
 
+    def excuses(self, key: str) -> bool:
+        """Whether the load has said that it does not miss this key.
+
+        The word of a module that has its own ``load_state_dict`` is not taken for that.
+        """
+        trusted = not _torch_private.overrides_loading(self.module.module)
+        return trusted and self.missing is not None and key not in self.missing
+
     def took(self, key: str) -> bool:
         """Whether the load filled this key of the module."""
         if key in self.copied or key in self.left_out:
@@ -111,7 +116,7 @@ class ObservedLoad:
 
 
 def _is_itself(value: Any, tensor: torch.Tensor) -> bool:
-    """Loading code skips a key, and keeps torch quiet about it, by passing the tensor itself."""
+    """Whether loading code has passed on the live tensor, which skips a key with no complaint."""
     if value is tensor or not isinstance(value, torch.Tensor):
         return value is tensor
     place = memory_key(local(value))
@@ -119,7 +124,7 @@ def _is_itself(value: Any, tensor: torch.Tensor) -> bool:
 
 
 def _keep_sizes_of_helpers(layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """A layer keeps its weight, so its quantization observers must not resize to the file's."""
+    """Keep the quantization observers of a layer at their size, since its weight is left out."""
     for name, child in layer.named_children():
         if next(child.parameters(), None) is None:
             for key, buffer in child.named_buffers(prefix + name):

@@ -1,4 +1,4 @@
-"""DTensors: the part of one that this rank holds, on the way out and on the way in."""
+"""DTensors: find the part that this rank holds, and fill that part from a file."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from torch import nn
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError
 from ckptreg._formats.tensors import TensorReader
-from ckptreg._state.objects import is_wrapper_tensor
+from ckptreg._state.objects import is_wrapper_tensor, torch_dtype
 
-# The stretches of one dimension of the whole tensor that a rank holds, in their local order.
-Runs = list[range]
+# The ranges of indices that a rank holds of one dimension, in their order in the local tensor.
+Ranges = list[range]
 
 
 @dataclass(eq=False)
@@ -29,19 +29,19 @@ class LocalShard:
     """
 
     values: torch.Tensor
-    runs: list[Runs] | None  # None on a rank that is outside the mesh.
+    ranges: list[Ranges] | None  # None on a rank that is outside the mesh.
     shape: tuple[int, ...]
     mesh: tuple[int, ...]
     has_replicas: bool
 
     def blocks(self) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
         """Each unbroken block's start in the whole tensor, and its values."""
-        for start, index in _blocks(self.runs):
+        for start, index in _blocks(self.ranges):
             yield start, self.values[index]
 
 
 def is_sharded(value: Any) -> bool:
-    # By name, since importing the class would take a second, and it has moved between releases.
+    # The class is known by name, since importing it takes a second and its module varies.
     return type(value).__name__ == "DTensor"
 
 
@@ -60,11 +60,11 @@ def local(tensor: Any) -> Any:
 
 
 def local_shard(tensor: Any) -> LocalShard:
-    runs, mesh = _runs(tensor), tensor.device_mesh
+    ranges, mesh = _ranges(tensor), tensor.device_mesh
     ranks = tuple(mesh.mesh.flatten().tolist())
     copied = any(p.is_replicate() and mesh.size(i) > 1 for i, p in enumerate(tensor.placements))
     has_replicas = copied or len(ranks) < torch.distributed.get_world_size()
-    return LocalShard(local(tensor), runs, tuple(tensor.shape), ranks, has_replicas)
+    return LocalShard(local(tensor), ranges, tuple(tensor.shape), ranks, has_replicas)
 
 
 def sharded_like(
@@ -75,8 +75,8 @@ def sharded_like(
     The result is on ``device``, which by default is that of the live tensor. A value that is
     only going to be copied into the live one should stay on the CPU, to spare the GPU's memory.
     """
-    dtype = getattr(torch, str(stored.dtype).removeprefix("torch."), live.dtype)
-    blocks = list(_blocks(_runs(live)))
+    dtype = torch_dtype(stored) or live.dtype
+    blocks = list(_blocks(_ranges(live)))
     # `from_local` would move real values to the mesh's device, even under CPU offload. It leaves
     # a meta tensor alone, and `empty_like` then gives a DTensor on any device.
     outline = type(live).from_local(
@@ -111,7 +111,7 @@ def refuse_fsdp1(name: str, module: nn.Module) -> None:
             )
 
 
-def _runs(tensor: Any) -> list[Runs] | None:
+def _ranges(tensor: Any) -> list[Ranges] | None:
     """What this rank holds of each dimension, or a refusal if that cannot be worked out.
 
     torch's own answer is one block for each rank, which is wrong for a strided shard.
@@ -128,7 +128,7 @@ def _runs(tensor: Any) -> list[Runs] | None:
             "store or fill. Convert them to ordinary tensors first."
         )
     coordinate = mesh.get_coordinate()
-    runs = [[range(length)] for length in tensor.shape]
+    ranges = [[range(length)] for length in tensor.shape]
     for axis, placement in enumerate(tensor.placements):
         kind = type(placement).__name__
         if kind not in ("Replicate", "Shard", "_StridedShard"):
@@ -136,38 +136,38 @@ def _runs(tensor: Any) -> list[Runs] | None:
         if kind != "Replicate" and coordinate is not None:
             # A strided shard is cut into `split_factor` sections, and takes its share of each.
             count = int(getattr(placement, "split_factor", 1))
-            sections = (_chunk(runs[placement.dim], index, count) for index in range(count))
+            sections = (_chunk(ranges[placement.dim], index, count) for index in range(count))
             shares = (_chunk(section, coordinate[axis], mesh.size(axis)) for section in sections)
-            runs[placement.dim] = [run for share in shares for run in share]
+            ranges[placement.dim] = [span for share in shares for span in share]
     if coordinate is None:
         return None
-    expected = tuple(sum(map(len, each)) for each in runs)
+    expected = tuple(sum(map(len, each)) for each in ranges)
     if expected != tuple(values.shape) and (values.numel() or 0 not in expected):
         raise ConfigError(
             f"A DTensor of shape {tuple(tensor.shape)} has a shard of {tuple(values.shape)}, where "
             f"its placements {tensor.placements} give {expected}. Cut it as torch.chunk does."
         )
-    return runs
+    return ranges
 
 
-def _chunk(runs: Runs, index: int, count: int) -> Runs:
-    """One of ``count`` chunks of these runs laid end to end, cut as ``torch.chunk`` cuts."""
-    size = -(-sum(map(len, runs)) // count)
+def _chunk(ranges: Ranges, index: int, count: int) -> Ranges:
+    """One of ``count`` chunks of these ranges laid end to end, cut as ``torch.chunk`` cuts."""
+    size = -(-sum(map(len, ranges)) // count)
     first, result = index * size, []
-    for run in runs:
-        result.append(run[max(first, 0) : max(first + size, 0)])
-        first -= len(run)
-    return [run for run in result if run]
+    for span in ranges:
+        result.append(span[max(first, 0) : max(first + size, 0)])
+        first -= len(span)
+    return [span for span in result if span]
 
 
-def _blocks(runs: list[Runs] | None) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
+def _blocks(ranges: list[Ranges] | None) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
     """Each block's start in the whole tensor, and its place in the local one."""
-    if runs is None:
+    if ranges is None:
         return
     dimensions = []
-    for each in runs:
+    for each in ranges:
         ends = itertools.accumulate(map(len, each))
         pairs = zip(each, ends, strict=True)
-        dimensions.append([(run.start, slice(end - len(run), end)) for run, end in pairs if run])
+        dimensions.append([(r.start, slice(end - len(r), end)) for r, end in pairs if r])
     for block in itertools.product(*dimensions):
         yield tuple(start for start, _ in block), tuple(place for _, place in block)

@@ -89,7 +89,7 @@ class GuestCheckpointer(TrainerCheckpointer):
         target, plugins = model.state_dict(), self._job.directory.policy.plugins
         with open_weights(weights, None) as file:
             remapped = file.remap(None, plugins, target, "resume")
-        return Fit(remapped, target, "model", file.name).report()
+        return Fit(remapped, target).report()
 
     def fill(
         self, model: nn.Module, source: Source | Mapping[str, Any], purpose: Any, **options: Any

@@ -17,6 +17,7 @@ from ckptreg._policy.report import LoadReport
 from ckptreg._policy.weights import Purpose
 from ckptreg._session.loading import load_module
 from ckptreg._state import divergence
+from ckptreg._state.requirements import Requirements
 from ckptreg._state.wrappers import Unwrapped
 from ckptreg._storage.sources import Source, StorageOptions
 
@@ -53,17 +54,9 @@ def fill(
         elif strict and purpose == "eval":
             _check_evaluation(report, Unwrapped(module))
 
+    requirements = Requirements(purpose, strict and purpose == "resume", None if strict else 0)
     report = load_module(
-        module,
-        source,
-        plugins=plugins,
-        purpose=purpose,
-        key=key,
-        name=name,
-        strict=strict and purpose == "resume",
-        min_coverage=None if strict else 0,
-        storage_options=storage_options,
-        accept=accept,
+        module, source, plugins, requirements, key, storage_options, accept=accept, name=name
     )
     divergence.remember_loaded([module], str(report.source))
     return report

@@ -19,8 +19,8 @@ from ckptreg._policy.specs import PluginSpec
 from ckptreg._session.opened import open_weights
 from ckptreg._state.fit import Fit
 from ckptreg._state.remapping import Remapped
+from ckptreg._state.requirements import Requirements
 from ckptreg._state.revive import is_tensor
-from ckptreg._state.verdict import Verdict
 from ckptreg._storage.sources import Source, StorageOptions, as_text
 from ckptreg.tools._changed import keep_only_changed
 from ckptreg.tools._export import Export
@@ -147,7 +147,7 @@ def convert(
             data, report, edited, cast, left_out = file.data, None, False, 0, dict[str, str]()
             if policy.by_name or wanted or key or weights_only or dtype:
                 remapped = file.remap(key, policy, wanted, spill=streamer.spill)
-                report = _report(remapped, wanted, file.name, enforce=not dry_run)
+                report = _report(remapped, wanted, enforce=not dry_run)
                 edited = any(e.plugin for e in (*remapped.dropped, *remapped.origins.values()))
                 if policy.by_name and not edited:
                     warn(f"The plugins changed nothing in {file.name}.")
@@ -169,13 +169,13 @@ def convert(
     return Conversion(out.path, not dry_run, report, cast, left_out, inert_classes(data))
 
 
-def _report(weights: Remapped, target: dict[str, Any], file: str, *, enforce: bool) -> LoadReport:
+def _report(weights: Remapped, target: dict[str, Any], *, enforce: bool) -> LoadReport:
     if not target:  # Then there is no model, of which a share could be filled.
         outline = {key: _without_values(value) for key, value in weights.values.items()}
-        return replace(Fit(weights, outline, "model", file).report(), filled=0, total=0)
-    fit = Fit(weights, target, "model", file)
+        return replace(Fit(weights, outline).report(), filled=0, total=0)
+    fit = Fit(weights, target)
     if enforce:
-        Verdict(fit, "init", strict=True, min_coverage=None).enforce()
+        Requirements().enforce(fit)
     return fit.report()
 
 

@@ -14,7 +14,7 @@ from ckptreg._policy.matching import propose
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._session.opened import open_weights
-from ckptreg._state.verdict import with_shapes
+from ckptreg._state.objects import without_lazy
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import warn_if_shard
 from ckptreg.tools._tensors import Stream, dense, dtype_of, wide_chunks
@@ -112,7 +112,7 @@ def diff(
 
 def _renames(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[dict[str, str], int]:
     """The rules that ``match`` proposes, if they need no surgery, and how many keys they add."""
-    found = propose(with_shapes(old), with_shapes(new))
+    found = propose(without_lazy(old), without_lazy(new))
     gain = sum(key not in old for key in found.matched)
     edits = [plugin for plugin in found.plugins if plugin["type"] != "drop_mismatched"]
     if gain and len(edits) == 1 and isinstance(edits[0].get("rules"), dict):

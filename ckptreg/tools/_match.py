@@ -10,7 +10,7 @@ from torch import nn
 
 from ckptreg._policy.matching import Match, propose
 from ckptreg._session.opened import open_weights
-from ckptreg._state.verdict import with_shapes
+from ckptreg._state.objects import without_lazy
 from ckptreg._state.wrappers import Unwrapped
 from ckptreg._storage.sources import Source, StorageOptions
 
@@ -45,13 +45,13 @@ def match(
     tensors: Mapping[str, Any] = {}
     if isinstance(target, nn.Module):
         module = Unwrapped(target)
-        wanted = with_shapes(module.state_dict())
+        wanted = without_lazy(module.state_dict())
         tensors = module.tensors()
     else:
         with open_weights(target, storage_options) as file:
-            wanted = with_shapes(file.remap(target_key).values)
+            wanted = without_lazy(file.remap(target_key).values)
     with open_weights(source, storage_options) as file:
-        found = propose(with_shapes(file.remap(key, target=wanted).values), wanted)
+        found = propose(without_lazy(file.remap(key, target=wanted).values), wanted)
     # A tied tensor is filled through any one of its keys.
     filled = {id(tensors[name]) for name in found.matched if name in tensors}
     unresolved = {k: v for k, v in found.unresolved.items() if id(tensors.get(k)) not in filled}

@@ -21,6 +21,7 @@ from ckptreg._secrets import scrub
 from ckptreg._session.loading import load_module
 from ckptreg._session.opened import open_weights
 from ckptreg._session.standalone import resume_file
+from ckptreg._state.requirements import Requirements
 from ckptreg_compat.configs import option
 from ckptreg_compat.messages import speaking_to
 from ckptreg_compat.ranks import world_size
@@ -74,7 +75,7 @@ class Loader:
         self._group_sizes = _sizes(option(data, "optimizer.param_groups"))
         key = policy.layout.keys.get("model", "model")
         key = key if isinstance(data.get(key), Mapping) else None
-        self._load = partial(load_module, model, source, key=key, plugins=[policy], strict=False)
+        self._load = partial(load_module, model, source, key=key)
         if file.header and file.header.mark:
             logger.warning(f"{file.name} is marked: {file.header.mark}. It is loaded as you ask.")
 
@@ -111,19 +112,21 @@ class Loader:
 
     def evaluate(self) -> None:
         """Fill the model for an evaluation, which must not run on any random weights."""
-        log_report(self._load(purpose="eval", accept=require_filled), self._logger)
+        lenient = Requirements("eval", strict=False)
+        log_report(self._load([self._policy], lenient, accept=require_filled), self._logger)
 
     def warm_start(
         self, plugins: Iterable[Any], accept: Callable[[LoadReport], None] | None = None
     ) -> LoadReport:
         """Fill the model for a new run. ``accept`` gets the report, and may raise to refuse it."""
-        report = self._load(plugins=plugins, purpose="init", accept=accept, strict=True)
+        report = self._load(plugins, Requirements("init"), accept=accept)
         log_report(report, self._logger)
         return report
 
     def fit(self) -> LoadReport:
         """How a resume would fill the model. Nothing is changed, and other shapes are refused."""
-        return self._load(purpose="resume", accept=_require_same_shapes, dry_run=True)
+        lenient = Requirements("resume", strict=False)
+        return self._load([self._policy], lenient, accept=_require_same_shapes, dry_run=True)
 
     def resume(self, state: Mapping[str, Any], fit: LoadReport, *, rng: bool = True) -> None:
         """Restore the model and the rest of the state, all or nothing."""

@@ -6,13 +6,10 @@ peft saves only what an adapter trains, and takes the adapter's name out of each
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
-from ckptreg import _torch_private
 from ckptreg._errors import MismatchError, advice, listing
-from ckptreg._formats.pretrained import ADAPTER
 from ckptreg._policy.weights import Weights
 from ckptreg._state.wrappers import Unwrapped
 
@@ -21,17 +18,19 @@ _PREFIX = "base_model.model."  # A `PeftModel` has it, but a model after `add_ad
 _SETTINGS = ("peft_type", "lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 
 
-def adapter_edit(
-    module: Unwrapped, stored: Mapping[str, Any], target: Collection[str], file: str
-) -> Callable[[Weights], None] | None:
-    """The edit that fits an adapter to a model, or None if these weights are no adapter."""
-    config = _torch_private.versions(stored).get("", {}).get(ADAPTER)
-    if not isinstance(config, Mapping):
-        return None
+def fit_adapter(
+    weights: Weights, config: Any, module: Unwrapped, target: Collection[str], file: str
+) -> None:
+    """Give an adapter's weights the model's keys. ``config`` is its ``adapter_config.json``."""
     owners = (part for part in module.parts.values() if getattr(part, "peft_config", None))
     owner: Any = next(owners, None)
-    if owner is None:
-        return partial(_require_own_layers, target=target, file=file)
+    if owner is None:  # Such a model takes an adapter only if plugins have given each key a place.
+        if any(key not in target for key in weights):
+            raise MismatchError(
+                f"{file} is a peft adapter, but the model has no adapter's layers. Add them first, "
+                "with peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))."
+            )
+        return
     active = getattr(owner, "active_adapters", list(owner.peft_config))
     names = active() if callable(active) else active
     if len(names) != 1:
@@ -48,7 +47,7 @@ def adapter_edit(
                 f"{getattr(ours, 'value', ours)!r}, so it would compute something else. Build the "
                 "model's adapter from the adapter_config.json beside that file."
             )
-    return partial(_rename, target=target, adapter=names[0], file=file)
+    _rename(weights, target, names[0], file)
 
 
 def _rename(weights: Weights, target: Collection[str], adapter: str, file: str) -> None:
@@ -71,15 +70,7 @@ def _rename(weights: Weights, target: Collection[str], adapter: str, file: str) 
 
 
 def _saved_key(key: str, adapter: str) -> str:
+    """The key under which peft saves one of the model's tensors."""
     parts = key.replace(_PREFIX, "", 1).split(".")
     del parts[len(parts) - 1 - parts[::-1].index(adapter)]
     return ".".join(part for part in parts if part != "modules_to_save")
-
-
-def _require_own_layers(weights: Weights, target: Collection[str], file: str) -> None:
-    """A model without peft takes an adapter only if plugins have found each tensor a place."""
-    if any(key not in target for key in weights):
-        raise MismatchError(
-            f"{file} is a peft adapter, but the model has no adapter's layers. Add them first, "
-            "with peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))."
-        )
