@@ -54,15 +54,6 @@ class MismatchError(CheckpointError):
 class StorageError(CheckpointError, OSError):
     """A disk or a server refused. ``errno`` is that of the cause, where it had one."""
 
-    @classmethod
-    def of(cls, what: str, cause: Exception, way_out: str = "") -> StorageError:
-        # On NFS, a file that another machine deletes or replaces goes stale under its readers.
-        gone = isinstance(cause, FileNotFoundError) or getattr(cause, "errno", 0) == errno.ESTALE
-        kind = NotFoundError if gone else cls
-        error = kind(f"{what}: {getattr(cause, 'strerror', None) or cause}. {way_out}".strip())
-        error.errno = getattr(cause, "errno", None)
-        return error
-
 
 class NotFoundError(StorageError, FileNotFoundError):
     """A checkpoint that was asked for does not exist."""
@@ -94,6 +85,18 @@ class Preempted(SystemExit):
 
 class CheckpointWarning(UserWarning):
     """The run goes on, but not quite as the caller may assume."""
+
+
+def storage_error(
+    what: str, cause: Exception, way_out: str = "", kind: type[StorageError] = StorageError
+) -> StorageError:
+    """The error for a failure of the system. It is a ``NotFoundError`` if the file has gone."""
+    # On NFS, a file that another machine deletes or replaces goes stale under its readers.
+    if isinstance(cause, FileNotFoundError) or getattr(cause, "errno", 0) == errno.ESTALE:
+        kind = NotFoundError
+    error = kind(f"{what}: {getattr(cause, 'strerror', None) or cause}. {way_out}".strip())
+    error.errno = getattr(cause, "errno", None)
+    return error
 
 
 def warn(message: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from ckptreg._errors import CheckpointError, CorruptCheckpointError, StorageError
+from ckptreg._errors import CheckpointError, CorruptCheckpointError, storage_error
 from ckptreg._formats.blob import Blob, Record, by_blob
 from ckptreg._formats.limits import LimitError, MalformedError
 from ckptreg._formats.shared import References, SharedRecord
@@ -100,7 +100,7 @@ def reading(name: str) -> Iterator[None]:
     except MalformedError as error:
         raise CorruptCheckpointError(f"{name} cannot be read: {error}. {way_out}") from error
     except OSError as error:  # No sign of damage: the same file may read well in a minute.
-        raise StorageError.of(f"Could not read {name}", error) from error
+        raise storage_error(f"Could not read {name}", error) from error
     except MemoryError as error:  # Nor is this, so no resume falls back because of it.
         raise CheckpointError(f"There is not enough free memory to read {name}.") from error
     except NONSENSE as error:

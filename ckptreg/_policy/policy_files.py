@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ckptreg._errors import CheckpointError, ConfigError, StorageError
+from ckptreg._errors import CheckpointError, ConfigError, storage_error
 from ckptreg._policy.specs import build
 
 if sys.version_info >= (3, 11):
@@ -37,7 +37,7 @@ def read_policy(path: str | os.PathLike[str]) -> list[Any]:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
         policy = tomllib.loads(text)
     except OSError as error:
-        raise StorageError.of(f"Could not read the policy {path}", error) from error
+        raise storage_error(f"Could not read the policy {path}", error) from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error

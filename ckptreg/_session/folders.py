@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckptreg._errors import ConfigError, StorageError, logger
+from ckptreg._errors import ConfigError, StorageError, logger, storage_error
 from ckptreg._formats import sealed, trainer_folder
 from ckptreg._formats.contents import reading
 from ckptreg._formats.limits import MalformedError
@@ -84,7 +84,7 @@ class Staging:
             self.path.parent.mkdir(0o777 if self._is_on_disk else 0o700, True, exist_ok=True)
             self.path.mkdir(exist_ok=True)
         except OSError as error:
-            raise StorageError.of(f"Could not make {self.path}", error) from error
+            raise storage_error(f"Could not make {self.path}", error) from error
 
     def _share_out(self, listings: list[set[str]]) -> list[list[str]]:
         """Give each file to the lowest rank that sees it. On one node, that is always rank 0."""
@@ -161,7 +161,7 @@ def _download(store: Store, name: str, path: Path) -> None:
     except FileExistsError:
         return
     except OSError as error:
-        raise StorageError.of(f"Could not make {path}", error) from error
+        raise storage_error(f"Could not make {path}", error) from error
     atexit.register(_remove_if_maker, path.parent, os.getpid())
     local = LocalStore(path)
     try:
@@ -185,7 +185,7 @@ def _list_files(root: Path) -> set[str]:
     try:
         return set(_walk(root, ""))
     except OSError as error:
-        raise StorageError.of(f"Could not list {root}", error) from error
+        raise storage_error(f"Could not list {root}", error) from error
 
 
 def _walk(root: Path, inside: str) -> Iterator[str]:

@@ -16,7 +16,14 @@ from urllib.parse import unquote, urlsplit
 import requests
 from zlib_ng import zlib_ng
 
-from ckptreg._errors import CorruptCheckpointError, NotFoundError, StorageError, logger, warn
+from ckptreg._errors import (
+    CorruptCheckpointError,
+    NotFoundError,
+    StorageError,
+    logger,
+    storage_error,
+    warn,
+)
 from ckptreg._formats import detect
 from ckptreg._formats.blob import Blob
 from ckptreg._secrets import scrub
@@ -78,7 +85,7 @@ class _Download:
             kind = NotFoundError if status in (404, 410) else StorageError
             result = kind(f"{what}: HTTP {status} {error.response.reason}. Check the link.")
         else:
-            result = StorageError.of(what, error)
+            result = storage_error(what, error)
         if self._damaged:
             return type(result)(f"{result} The copy in {self._path} is damaged, and of no use.")
         return result

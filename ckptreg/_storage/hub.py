@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ckptreg._errors import ConfigError, NotFoundError, StorageError
+from ckptreg._errors import ConfigError, NotFoundError, StorageError, storage_error
 from ckptreg._formats import pretrained
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.contents import Contents
@@ -108,7 +108,7 @@ class _Repository:
         except errors.HFValidationError as error:
             raise ConfigError(f"{self._name} is not the name of a model. {error}") from error
         except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-            raise StorageError.of(f"Could not download {name}", error) from error
+            raise storage_error(f"Could not download {name}", error) from error
         # The cache's folder is named for the commit. All further files come from that one, even
         # if the branch moves on between two shards.
         self._arguments["revision"] = file.parents[path.count("/")].name

@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from ckptreg._errors import CheckpointError, InUseError, StorageError, tolerating
+from ckptreg._errors import CheckpointError, InUseError, storage_error, tolerating
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.sharded import are_all_ours
 from ckptreg._storage import ring
@@ -183,9 +183,7 @@ class LocalStore(Store):
             raise
         except OSError as error:
             way_out = _WAY_OUT.get(error.errno or 0, "")
-            raise StorageError.of(
-                f"Could not {verb} {self.locate(name)}", error, way_out
-            ) from error
+            raise storage_error(f"Could not {verb} {self.locate(name)}", error, way_out) from error
 
 
 def _item(entry: os.DirEntry[str]) -> Item | None:
@@ -226,7 +224,7 @@ def _reporting_use(verb: str, path: Path) -> Iterator[None]:
         if error.errno not in _IN_USE:
             raise
         way_out = "Close any program that has it open, and check its permissions."
-        raise InUseError.of(f"Could not {verb} {path}", error, way_out) from error
+        raise storage_error(f"Could not {verb} {path}", error, way_out, InUseError) from error
 
 
 def _make_folder(path: Path) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptreg._errors import StorageError
+from ckptreg._errors import storage_error
 from ckptreg._formats.blob import Blob
 from ckptreg._formats.sharded import MANIFEST, are_all_ours
 
@@ -159,7 +159,7 @@ class Store(ABC):
                     return blob.read(0, blob.size)
                 except OSError as error:
                     if error.errno != errno.ESTALE or not retries:
-                        raise StorageError.of(f"Could not read {blob.name}", error) from error
+                        raise storage_error(f"Could not read {blob.name}", error) from error
         raise AssertionError("The last try returns or raises.")
 
     def walk(self, folder: str = "") -> dict[str, int]:

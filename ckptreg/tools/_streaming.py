@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ckptreg._errors import MismatchError, StorageError
+from ckptreg._errors import MismatchError, storage_error
 from ckptreg._formats.blob import Blob, Record
 from ckptreg._formats.memory import memory_of
 from ckptreg._formats.stored import (
@@ -85,7 +85,7 @@ class Streamer:
             blob.file.writelines(self._bytes(value, dtype, ""))
         except OSError as error:
             what = f"Could not keep the plugins' results in {tempfile.gettempdir()}"
-            raise StorageError.of(what, error, "Set TMPDIR to a folder with room.") from error
+            raise storage_error(what, error, "Set TMPDIR to a folder with room.") from error
         blob.size = blob.file.tell()
         storage = Storage(Record(blob, start, blob.size - start), dtype)
         return StoredTensor(dtype, shape, storage, contiguous_strides(shape))
