@@ -1,4 +1,4 @@
-"""What is known about a run directory, as data. Only this class's own methods change it."""
+"""What is known about a run directory, as data."""
 
 from __future__ import annotations
 
@@ -50,6 +50,8 @@ class File:
 @dataclass
 class Catalog:
     """A run's files, scores and pins. ``docs/format.md`` describes the fields that the index has.
+
+    The history is cached, so ``files``, ``scores`` and ``inherited`` change only through methods.
 
     Attributes:
         location: The directory's path or URL.
@@ -182,10 +184,6 @@ class Catalog:
     def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
         self.scores[step], self._history = {**self.scores.get(step, {}), **scores}, None
 
-    def await_scores(self, metrics: Iterable[str]) -> None:
-        """Take note that another process gives these metrics, in whatever order it likes."""
-        self.awaited = self.awaited.union(metrics)
-
     def forget_scores(self, step: int) -> None:
         self.scores.pop(step, None)
         self._history = None
@@ -193,12 +191,6 @@ class Catalog:
     def inherit(self, step: int, bests: Mapping[str, float]) -> None:
         """Take in the best scores so far that a file from elsewhere holds."""
         self.inherited[step], self._history = {**self.inherited.get(step, {}), **bests}, None
-
-    def pin(self, step: int) -> None:
-        self.pins.add(step)
-
-    def pin_at_next_save(self, step: int | None) -> None:
-        self.named = step
 
     def hold(self, step: int, reason: str) -> None:
         self.held.setdefault(step, reason)
@@ -224,9 +216,6 @@ class Catalog:
                 unique.setdefault((track.metric, track.mode), track)
         self.followed = tuple(unique.values())
 
-    def record_policy(self, policy: dict[str, Any], reasons: Mapping[int, Sequence[str]]) -> None:
-        self.policy, self.reasons = policy, reasons
-
     def roll_back(self, last: int, abandoned: Iterable[str]) -> None:
         """Forget all that came after a step, and list the named files to be set aside."""
         for name in list(abandoned):
@@ -240,9 +229,6 @@ class Catalog:
         marked = {file.step for file in self.marked()}
         self.pins = {step for step in self.pins if step <= last or step in marked}
         self._history = None
-
-    def finish_rollback(self) -> None:
-        self.abandoned = {}
 
     def catch_up_with(self, header: Header, *, indexed: bool) -> None:
         """Take in what a save knew that the index has not heard of."""

@@ -10,7 +10,6 @@ from ckptreg._errors import (
     ConfigError,
     DirectoryBusyError,
     StorageError,
-    later_if_in_use,
     listing,
     logger,
     warn,
@@ -23,14 +22,12 @@ from ckptreg._run import aliases, inbox, pruning, temporary
 from ckptreg._run.catalog import Catalog
 from ckptreg._run.draft import Draft
 from ckptreg._run.files import Files
-from ckptreg._run.inbox import Message
+from ckptreg._run.inbox import Inbox, Scored
 from ckptreg._run.index import INDEX, read_index, write_index
 from ckptreg._run.position import Lineage, Position
 from ckptreg._run.scan import Scan
 from ckptreg._run.sharing import SharedFolder
 from ckptreg._storage.store import Ready, Store
-
-Scored = tuple[int, Mapping[str, float]]  # A step, and scores that have come for it.
 
 
 class Directory:
@@ -53,13 +50,12 @@ class Directory:
         self.store, self.policy, self._take_over = store, policy, take_over
         self.files = Files(store, policy, Catalog(store.locate()), adopt)
         self.position = Position(lineage or Lineage())
-        self.shared = SharedFolder(store)
+        self.shared, self._inbox = SharedFolder(store), Inbox(store)
         self._scan: Scan | None = None
         self._claimed = self._has_saved = self._has_catalog = False
         self._catalog_is_current = False  # False until the first claim, and after a failed change.
         self._indexed_names: set[str] = set()
         self._reported_gone: set[str] = set()
-        self._taken_in: set[str] = set()  # Messages that count already, but could not be deleted.
 
     @property
     def scan(self) -> Scan:
@@ -79,11 +75,11 @@ class Directory:
     def refresh(self) -> Scan:
         """Look at the directory again."""
         known = self.files.catalog if self._catalog_is_current else None
-        scan = Scan(self.store, self.policy, known)
+        scan = Scan(self.store, self.policy, self._inbox, known)
         # If a live writer has removed a file, whatever took its place has to be found too. If two
         # looks in a row miss the same files, no writer is the cause.
         while scan.missed:
-            previous, scan = scan, Scan(self.store, self.policy, known)
+            previous, scan = scan, Scan(self.store, self.policy, self._inbox, known)
             if (scan.missed, scan.catalog.serial) == (previous.missed, previous.catalog.serial):
                 break
         if not known:
@@ -95,15 +91,15 @@ class Directory:
         self.position.apply_to(scan.catalog)
         self._scan = scan
         self.use(scan.catalog)
-        self._apply(self._waiting(scan.messages).values())
+        inbox.apply(scan.messages.values(), self.files, self.position)
         return scan
 
     def use(self, catalog: Catalog) -> None:
         """Go by this catalog. A rank other than 0 is given rank 0's, and never looks for itself."""
         self.files.catalog, self._has_catalog = catalog, True
 
-    def look_afresh(self) -> None:
-        """Forget all earlier looks, and so any damage that they found."""
+    def forget_damage(self) -> None:
+        """Forget all earlier looks, so that the next one opens the damaged files again."""
         self._scan, self._has_catalog, self._catalog_is_current = None, False, False
         self.files.catalog = Catalog(self.store.locate())
 
@@ -151,7 +147,7 @@ class Directory:
         The inbox is read again after each release, since a message's sender may have found the
         directory busy, and left it to this writer.
         """
-        while self._waiting(inbox.read(self.store)):
+        while self._inbox.read():
             try:
                 self._claim_and_take_in()
             except DirectoryBusyError:
@@ -170,7 +166,12 @@ class Directory:
         item = None if file.mark else self.scan.items.get(temporary.NAME)
         has_temporary = temporary.make_way(self.files, item, position.lineage, file)
         if draft.header.temporary:
-            return self._commit_temporary(draft, ready)
+            self._prepare_index_for(file.name)
+            position.lineage.saves.add((draft.header.finished, file.id))
+            temporary.replace_with(self.files, item, ready)
+            self.collect_shared()
+            self._take_in()
+            return draft.checkpoint
         self._has_saved = True
         was_diverged = any(old in position.lineage for old in self.catalog.marked_since_newest())
         with self._changing():
@@ -196,20 +197,6 @@ class Directory:
             f"{draft.checkpoint.path} is marked: {file.mark}. It replaces no sound checkpoint, and "
             "a resume passes over it."
         )
-        return draft.checkpoint
-
-    def _commit_temporary(self, draft: Draft, ready: Ready) -> Checkpoint:
-        """Replace the temporary checkpoint. Only waiting messages change the rest of the run."""
-        old = self.scan.items.get(temporary.NAME)
-        if old and old.folder != ready.is_folder:  # A file and a folder cannot replace each other.
-            self.store.delete(temporary.NAME)
-        self._prepare_index_for(temporary.NAME)
-        self.position.lineage.saves.add((draft.header.finished, draft.header.id))
-        self.store.publish(temporary.NAME, ready)
-        self.catalog.remove(temporary.NAME)  # A resume may have noted the old one's damage.
-        self.files.end_change()
-        self.collect_shared()
-        self._take_in()
         return draft.checkpoint
 
     def record_unsaved_metrics(self, draft: Draft) -> None:
@@ -241,14 +228,15 @@ class Directory:
         self._claim_and_take_in()
         self._require(step)
         with self._changing():
-            self.catalog.pin(step)
+            self.catalog.pins.add(step)
 
     def unpin(self, step: int) -> None:
         self._claim_and_take_in()
         if not self.catalog.is_protected(step):
             self._require(step)
         with self._changing():
-            self._unpin(step)
+            self.catalog.unpin(step, self.policy.tracks)
+            self.position.release(step)
 
     def adopt(self, steps: set[int]) -> None:
         self.claim()
@@ -307,19 +295,21 @@ class Directory:
         self._take_in()
 
     def _take_in(self) -> None:
-        if self._waiting(self.scan.messages):
+        if self.scan.messages:
             with self._changing():
                 self._follow_up()
 
     def _follow_up(self, saved: int | None = None, scored: Iterable[Scored] = ()) -> None:
         """Do all that follows from a new file, from late scores, and from waiting messages."""
-        messages, hook = self._waiting(inbox.read(self.store)), self.policy.plugins.hook
-        scored = [*scored, *self._apply(messages.values())]
+        messages, hook = self._inbox.read(), self.policy.plugins.hook
+        scored = [*scored, *inbox.apply(messages.values(), self.files, self.position)]
         if scored or messages:
-            self._write_index()  # Before a message goes, or any file on the strength of it.
-        self._delete_messages(messages)
-        if self._take_over is None and not (scored and self._knows_the_rules()):
-            return  # A pin changes no name, and a guessed layout must not.
+            self._write_index()  # First, so that a kill cannot lose what a deleted message said.
+        self._inbox.delete(messages)
+        # A visitor changes names only for a score, and only under a policy that it has not guessed.
+        is_guessed = not (self.catalog.policy or self.policy.plugins.by_name)
+        if self._take_over is None and (is_guessed or not scored):
+            return
         self._update_names()
         history, winners = self.history, self.catalog.winners(self.policy.tracks).items()
         new_bests = {
@@ -334,43 +324,6 @@ class Directory:
         for step in sorted(new_bests if saved is None else {*new_bests, saved}):
             hook.after_save(checkpoint=history.at(step), history=history)
         self._prune()
-
-    def _waiting(self, messages: Mapping[str, Message]) -> dict[str, Message]:
-        return {name: message for name, message in messages.items() if name not in self._taken_in}
-
-    def _delete_messages(self, names: Iterable[str]) -> None:
-        """A reader may have a message open, or another user may own it. That fails no save."""
-        self._taken_in.update(names)
-        # None goes before an older one, which the next writer would take for the last word.
-        with later_if_in_use():
-            for name in sorted(self._taken_in):
-                self.store.delete(name)
-                self._taken_in.remove(name)
-
-    def _knows_the_rules(self) -> bool:
-        """Whether a visitor's policy was recorded by the run, or given by the caller."""
-        return bool(self.catalog.policy or self.policy.plugins.by_name)
-
-    def _apply(self, messages: Iterable[Message]) -> list[Scored]:
-        """Put what messages say in the catalog. Gives the steps that they score, and how."""
-        catalog, scored = self.catalog, list[Scored]()
-        for message in messages:
-            step, files = message.step, message.files_in(catalog)
-            if message.save and not files:
-                logger.info("A score or pin came for a save of step %d that has gone", step)
-            elif message.pinned:
-                catalog.pin(step)
-            elif message.pinned is False:
-                self._unpin(step)
-            elif not any(file.mark for file in files):
-                catalog.add_scores(step, message.scores)
-                catalog.await_scores(message.scores)
-                scored.append((step, message.scores))
-        return scored
-
-    def _unpin(self, step: int) -> None:
-        self.catalog.unpin(step, self.policy.tracks)
-        self.position.release(step)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -405,14 +358,12 @@ class Directory:
     def _prune(self) -> None:
         if self.policy.plugins.implements("should_keep"):
             # A pin that came while the plugins were at work must count now. It is taken in later.
-            waiting = self._waiting(inbox.read(self.store))
-            self._apply(message for message in waiting.values() if message.pinned)
+            pins = [message for message in self._inbox.read().values() if message.pinned]
+            inbox.apply(pins, self.files, self.position)
         judged = pruning.prune(self.files, now=self._take_over is None)
         self.collect_shared()
-        policy = self.policy.describe()
-        if self._take_over and (self._has_saved or self.catalog.policy == policy):
-            reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}
-            self.catalog.record_policy(policy, reasons)
+        if self._take_over and (self._has_saved or self.catalog.policy == self.policy.describe()):
+            self.catalog.reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}
 
     def _require(self, step: int) -> None:
         if step not in self.catalog.files_by_step():
@@ -428,7 +379,7 @@ class Directory:
             catalog.follow(self.policy.tracks)
             # A process that only scores or pins may have other plugins than the run, or none.
             if self._has_saved or not catalog.policy:
-                catalog.record_policy(self.policy.describe(), catalog.reasons)
+                catalog.policy = self.policy.describe()
         elif not catalog.policy:
             # A visitor has only guessed the layout, so the run's first writer has to read other
             # programs' files for itself.

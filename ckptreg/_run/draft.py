@@ -130,7 +130,7 @@ def _roll_back(catalog: Catalog, position: Position, step: int, follows: int) ->
     if same_weights:
         catalog.add_scores(step, scores)
         if pinned:
-            catalog.pin(step)
+            catalog.pins.add(step)
     for unsaved, waiting in position.scores.items():
         if unsaved <= step:
             catalog.add_scores(unsaved, waiting)

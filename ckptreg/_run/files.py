@@ -75,7 +75,7 @@ class Files:
         old = after.abandoned.get(new.name) or self.catalog.files.get(new.name)
         if old and (new.name in after.abandoned or old.folder != new.folder):
             # Until the new file is in place the old one may be the one to resume, so it is copied.
-            self._copy_aside(old)
+            self.set_aside(old, as_copy=True)
             if old.folder != new.folder:  # A file and a folder cannot replace each other.
                 self.store.delete(new.name)
         elif old and old.role != "numbered" and (old.step != new.step or old.damage):
@@ -101,12 +101,12 @@ class Files:
         former_bests = catalog.former_winners(self.policy.tracks).values()
         protected = judged_by.is_protected(old.step) or old.step in former_bests
         if not old.is_sound or old.step is None or foreign or (partial and protected):
-            self._copy_aside(old)
-            warn(f"{name} is about to be replaced, so a copy of it is in {self._aside_path()}.")
+            self.set_aside(old, as_copy=True)
+            warn(f"{name} is about to be replaced, so a copy of it is in {self.aside_path()}.")
         elif not partial and self._is_needed(old.step, judged_by):
             spare = layout.name(old.step)
             if spare in catalog.files:  # A damaged one, or this would not be the only copy.
-                self._copy_aside(catalog.files[spare])
+                self.set_aside(catalog.files[spare], as_copy=True)
             self.copy(old, spare, "numbered")
             return catalog.files[spare]
         return None
@@ -116,21 +116,25 @@ class Files:
         abandoned = self.catalog.abandoned
         for name, file in abandoned.items():
             if name not in self.catalog.files:  # Else it was copied, and has been replaced.
-                self.store.move(name, self._aside_name(file), folder=file.folder)
-        self.catalog.finish_rollback()
+                self.set_aside(file, as_copy=False)
+        self.catalog.abandoned = {}
         if names := [name for name, file in abandoned.items() if not file.mark]:
             warn(
-                f"The run has gone back, so {listing(names)} now {'are' if names[1:] else 'is'} "
-                f"in {self._aside_path()}. Nothing there is deleted, ranked or resumed. To carry "
-                "on from the newest checkpoint, "
+                f"A rollback has set aside {listing(names)}, in {self.aside_path()}. Nothing there "
+                "is deleted, ranked or resumed. To carry on from the newest checkpoint, "
                 + advice("resume with no source.", "move it back and resume it by its path.")
             )
 
-    def set_aside(self, file: File, *, as_copy: bool) -> object:
-        """Set aside a file that is not in the catalog. Gives the folder that it is now in."""
+    def set_aside(self, file: File, *, as_copy: bool) -> None:
+        """Move or copy a file into ``set_aside``. The catalog is left as it is."""
+        replaceable = file.mark and file.role == "numbered" and self.owns(file)
+        folder = MARKED if replaceable else self._aside_folder()
         carry = self.store.copy if as_copy else self.store.move
-        carry(file.name, self._aside_name(file), folder=file.folder)
-        return self._aside_path()
+        carry(file.name, f"{folder}/{file.name}", folder=file.folder)
+
+    def aside_path(self) -> object:
+        """The folder in which the current change sets files aside."""
+        return self.store.locate(self._aside_folder())
 
     def end_change(self) -> None:
         """Have the next change set its files aside in a folder of its own."""
@@ -154,17 +158,7 @@ class Files:
             or is_wanted(self.policy.plugins, step, catalog.history)
         )
 
-    def _copy_aside(self, file: File) -> None:
-        self.store.copy(file.name, self._aside_name(file), folder=file.folder)
-
-    def _aside_name(self, file: File) -> str:
-        replaceable = file.mark and file.role == "numbered" and self.owns(file)
-        return f"{MARKED if replaceable else self._aside_folder()}/{file.name}"
-
     def _aside_folder(self) -> str:
         if self._aside is None:
             self._aside = f"{SET_ASIDE}/{time.strftime('%Y%m%d_%H%M%S')}_{uuid.uuid4().hex[:6]}"
         return self._aside
-
-    def _aside_path(self) -> object:
-        return self.store.locate(self._aside_folder())

@@ -77,7 +77,6 @@ def newest_sound(directory: Directory) -> File | None:
         return files[0]
     if damage := [file.damage for file in directory.catalog.files.values() if file.damage]:
         lines = "\n".join(f"  {line}" for line in damage[:8])
-        directory.look_afresh()  # The next call looks again: one may have been restored.
         raise CorruptCheckpointError(
             f"No checkpoint in {where} is sound:\n{lines}\nRestore one from a copy or, to start "
             "afresh, move them out of the directory."
@@ -88,16 +87,14 @@ def newest_sound(directory: Directory) -> File | None:
             f"{marked[-1].mark}. To load it all the same, resume it by its path. To start afresh, "
             "move it out of the directory."
         )
-    if (
-        temporary.NAME in scan.items and not scan.strays
-    ):  # The run has begun, and no step has ended.
-        return None
     if scan.strays:
         raise ConfigError(
             f"{where} has the checkpoints {listing(scan.strays)}, saved under another layout than "
             f"{layout.numbered!r}. Resume one by its path"
             f"{advice(', or list the plugins that wrote them')}."
         )
+    if temporary.NAME in scan.items:  # The run has begun, and no step has ended.
+        return None
     others = sorted(n for n in scan.items if n.endswith(TORCH_SUFFIXES) and not layout.match(n))
     if scan.gone:
         directory.warn_of_gone(scan.gone, "The run starts from the beginning.")
@@ -130,20 +127,18 @@ def newest_or_temporary(directory: Directory) -> File | None:
         newest, failure = newest_to_resume(directory), None
     except CorruptCheckpointError as error:
         newest, failure = None, error
-    file = unreadable or temporary.current(
-        directory.files, directory.scan.items.get(temporary.NAME)
-    )
+    item = directory.scan.items.get(temporary.NAME)
+    file = unreadable or temporary.current(directory.files, item)
     if file and not file.damage:
         return file
-    if failure:
-        directory.look_afresh()
-        raise failure
-    if file and not newest:
-        directory.look_afresh()
-        raise CorruptCheckpointError(
+    if file and not (newest or failure):
+        failure = CorruptCheckpointError(
             f"{file.damage}\nThe run has no other checkpoint. Restore it from a copy or, to start "
             "afresh, move it out of the directory."
         )
+    if failure:
+        directory.forget_damage()  # The user may restore a file before the next call.
+        raise failure
     if file:
         directory.catalog.add(file)  # For the warning. The next look forgets it.
     return newest

@@ -11,15 +11,15 @@ from ckptreg._formats.limits import MalformedError
 
 KEY = "ckptreg"
 FORMAT = 1
-# A checkpoint has this format only if its ranks hold different parameters or optimizer state, if it
+# A checkpoint has format 2 only if its ranks hold different parameters or optimizer state, if it
 # refers to shared tensors, if it is a sealed folder, or if it is temporary. A reader of format 1
 # would misread any of them.
-PER_RANK_FORMAT = 2
+NEWEST_FORMAT = 2
 
 
 @dataclass
 class Header:
-    """Format 1. ``docs/format.md`` describes each field; the last four are the state's to fill."""
+    """``docs/format.md`` describes each field. A payload fills those from ``keys`` on."""
 
     run: str
     id: str
@@ -50,7 +50,7 @@ class Header:
 
     def dump(self) -> dict[str, Any]:
         unused = {name for name in ("files", "temporary") if not getattr(self, name)}
-        version = PER_RANK_FORMAT if self.files or self.temporary else FORMAT
+        version = NEWEST_FORMAT if self.files or self.temporary else FORMAT
         return {"format": version, **{k: v for k, v in vars(self).items() if k not in unused}}
 
 
@@ -60,13 +60,10 @@ def header_of(contents: Contents) -> Header | None:
     if not isinstance(stored, dict):
         return None
     with reading(contents.name):
-        check_format(stored["format"], contents.name, PER_RANK_FORMAT)
+        check_format(stored["format"], contents.name, NEWEST_FORMAT)
         header = Header(**{f.name: stored[f.name] for f in fields(Header) if f.name in stored})
-        blank = Header("", "", 0, 0.0, {})
-        for name, value in vars(header).items():
-            if name not in ("follows", "retried") and not isinstance(
-                value, type(getattr(blank, name))
-            ):
+        for name, blank in vars(Header("", "", 0, 0.0, {})).items():
+            if blank is not None and not isinstance(getattr(header, name), type(blank)):
                 raise MalformedError(f"its header's {name} is of the wrong type")
         ranks = [rank for rank in header.ranks if rank is not None]
         texts = [*header.keys, *header.keys.values(), *header.state.get("modules", ())]
@@ -83,12 +80,16 @@ def header_of(contents: Contents) -> Header | None:
         header.pins = [int(step) for step in header.pins]
         header.held = {int(step): str(why) for step, why in header.held.items()}
         header.metrics = scores_of(header.metrics)
-        header.scores = {int(step): scores_of(m) for step, m in header.scores.items()}
+        header.scores = scores_by_step(header.scores)
     return header
 
 
 def scores_of(stored: Any) -> dict[str, float]:
     return {str(name): float(value) for name, value in stored.items()}
+
+
+def scores_by_step(stored: Any) -> dict[int, dict[str, float]]:
+    return {int(step): scores_of(scores) for step, scores in stored.items()}
 
 
 def check_format(version: int, name: object, newest: int = FORMAT) -> None:

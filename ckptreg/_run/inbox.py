@@ -9,14 +9,19 @@ from __future__ import annotations
 import json
 import time
 import uuid
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 
-from ckptreg._errors import NotFoundError, logger
+from ckptreg._errors import NotFoundError, later_if_in_use, logger
 from ckptreg._run.catalog import Catalog, File
+from ckptreg._run.files import Files
 from ckptreg._run.header import scores_of
+from ckptreg._run.position import Position
 from ckptreg._storage.store import Store
 
 INBOX = ".ckptreg.inbox"
+
+Scored = tuple[int, Mapping[str, float]]  # A step, and scores that have come for it.
 
 
 @dataclass(frozen=True)
@@ -48,22 +53,56 @@ def send(inbox: Store, message: Message) -> None:
     inbox.write(name, [json.dumps(asdict(message)).encode()])
 
 
-def read(store: Store) -> dict[str, Message]:
-    """The messages that wait in a run directory, by their names there, oldest first."""
-    messages = {}
-    for name in (f"{INBOX}/{name}" for name in _names(store, INBOX)):
-        try:
-            sent = json.loads(store.read(name))
-            messages[name] = Message(
-                int(sent["step"]), sent["save"], scores_of(sent["scores"]), sent["pinned"]
-            )
-        except NotFoundError:
-            continue  # The writer has just taken it in.
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-            logger.warning("%s is damaged, and is left alone: %r", store.locate(name), error)
-    return messages
+class Inbox:
+    """A run's inbox, as its reader or its writer sees it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._taken_in: set[str] = set()  # Messages that count already, but could not be deleted.
+
+    def read(self) -> dict[str, Message]:
+        """The messages that wait, by their names in the run directory, oldest first."""
+        store, messages = self._store, {}
+        for name in sorted({f"{INBOX}/{name}" for name in _names(store, INBOX)} - self._taken_in):
+            try:
+                sent = json.loads(store.read(name))
+                messages[name] = Message(
+                    int(sent["step"]), sent["save"], scores_of(sent["scores"]), sent["pinned"]
+                )
+            except NotFoundError:
+                continue  # The writer has just taken it in.
+            except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+                logger.warning("%s is damaged, and is left alone: %r", store.locate(name), error)
+        return messages
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete messages that have been taken in. One that cannot be deleted fails no save."""
+        self._taken_in.update(names)
+        # Oldest first, since the next writer would let an older one that is left undo a newer one.
+        with later_if_in_use():
+            for name in sorted(self._taken_in):
+                self._store.delete(name)
+                self._taken_in.remove(name)
+
+
+def apply(messages: Iterable[Message], files: Files, position: Position) -> list[Scored]:
+    """Put what messages say in the catalog. Gives the steps that they score, and how."""
+    catalog, scored = files.catalog, list[Scored]()
+    for message in messages:
+        step, saved = message.step, message.files_in(catalog)
+        if message.save and not saved:
+            logger.info("A score or pin came for a save of step %d that has gone", step)
+        elif message.pinned:
+            catalog.pins.add(step)
+        elif message.pinned is False:
+            catalog.unpin(step, files.policy.tracks)
+            position.release(step)
+        elif not any(file.mark for file in saved):
+            catalog.add_scores(step, message.scores)
+            catalog.awaited = catalog.awaited.union(message.scores)
+            scored.append((step, message.scores))
+    return scored
 
 
 def _names(store: Store, folder: str) -> list[str]:
-    names = store.list(folder)
-    return sorted(n for n in names if n.endswith(".json") and n.partition("-")[0].isdecimal())
+    return [n for n in store.list(folder) if n.endswith(".json") and n.split("-")[0].isdecimal()]

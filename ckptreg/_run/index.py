@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 from ckptreg._errors import NotFoundError
 from ckptreg._policy.history import Track
 from ckptreg._run.catalog import Catalog, File
-from ckptreg._run.header import FORMAT, check_format, scores_of
+from ckptreg._run.header import FORMAT, check_format, scores_by_step
 from ckptreg._storage.store import Store
 
 INDEX = ".ckptreg.json"
@@ -63,8 +63,8 @@ def read_index(store: Store) -> Catalog | None:
             run=index["run"],
             serial=index["serial"],
             files={row[0]: File(*row) for row in index["files"]},
-            scores={int(step): scores_of(m) for step, m in index["scores"].items()},
-            inherited={int(step): scores_of(m) for step, m in index["inherited"].items()},
+            scores=scores_by_step(index["scores"]),
+            inherited=scores_by_step(index["inherited"]),
             pins=set(index["pins"]),
             held={int(step): str(why) for step, why in index.get("held", {}).items()},
             followed=tuple(track for track in followed if track.keep),

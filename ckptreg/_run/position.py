@@ -73,7 +73,7 @@ class Position:
 
     def apply_to(self, catalog: Catalog) -> None:
         """Tell a catalog that comes from the index what only this writer knows."""
-        catalog.pin_at_next_save(self.named)
+        catalog.named = self.named
         for step, bests in self.inherited.items():
             catalog.inherit(step, bests)
 
@@ -84,6 +84,7 @@ class Position:
         self.lineage.left_out = {save: names for save, names in left_out.items() if save[0] != step}
 
     def begin_writing(self, file: File) -> None:
+        """Take note that a save's file may be in place from now on, even if the save fails."""
         self.attempt = file
         self.lineage.saves.add((file.step, file.id))
 

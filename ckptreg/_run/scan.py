@@ -17,9 +17,9 @@ from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.layout import Layout, Match
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.scores import get_entry, read_bests
-from ckptreg._run import inbox
 from ckptreg._run.catalog import Catalog, File
 from ckptreg._run.header import Header, header_of
+from ckptreg._run.inbox import INBOX, Inbox
 from ckptreg._run.index import INDEX, read_index
 from ckptreg._storage.sources import no_manifest, open_in
 from ckptreg._storage.store import REPLACED, TEMPORARY, UNFINISHED, Item, Store
@@ -64,15 +64,15 @@ class Scan:
         missed: The names that could not be opened, as when a writer is removing them.
     """
 
-    def __init__(self, store: Store, policy: Policy, known: Catalog | None = None) -> None:
+    def __init__(self, store: Store, policy: Policy, inbox: Inbox, known: Catalog | None) -> None:
         self._store, self._policy, self._layout = store, policy, policy.layout
         self.items = store.list()
         self.leftovers = [name for name in self.items if name.startswith(TEMPORARY)]
         self.missed: set[str] = set()
         self._new: list[_Found] = []
 
-        # Before the index, to which a live writer moves what the messages say.
-        self.messages = inbox.read(store) if inbox.INBOX in self.items else {}
+        # The inbox is read before the index, since a live writer moves messages into the index.
+        self.messages = inbox.read() if INBOX in self.items else {}
         index = known or self._read_index()
         self.indexed = index is not None
         self.index = index = index or Catalog(store.locate())

@@ -7,7 +7,6 @@ that after a resume the next regular save does just what it would have done with
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from ckptreg._errors import (
     ConfigError,
@@ -21,10 +20,10 @@ from ckptreg._formats.sharded import MANIFEST
 from ckptreg._run.catalog import Catalog, File
 from ckptreg._run.draft import Draft, draft_save
 from ckptreg._run.files import Files
-from ckptreg._run.header import Header, header_of, scores_of
+from ckptreg._run.header import Header, header_of, scores_by_step
 from ckptreg._run.position import Lineage, Position
 from ckptreg._storage.sources import open_in
-from ckptreg._storage.store import Item
+from ckptreg._storage.store import Item, Ready
 
 NAME = "ckptreg_temporary.pth"
 
@@ -79,7 +78,7 @@ def current(files: Files, item: Item | None) -> File | None:
 
 
 def make_way(files: Files, item: Item | None, lineage: Lineage, new: File) -> bool:
-    """Before a save outdates the stored one, set that aside if the model lacks its work.
+    """Before a save outdates the temporary checkpoint, set it aside if the model lacks its work.
 
     Gives whether it is still there.
     """
@@ -87,9 +86,18 @@ def make_way(files: Files, item: Item | None, lineage: Lineage, new: File) -> bo
     if old is None or (not old.damage and ((old.step or 0) - 1, old.id) in lineage.saves):
         return item is not None
     # In an object store, the ranks' parts of the next temporary checkpoint are in its folder.
-    folder = files.set_aside(old, as_copy=new.name == NAME)
-    warn(f"This run does not go on from {NAME}, so that is now in {folder}.")
+    files.set_aside(old, as_copy=new.name == NAME)
+    warn(f"This run does not go on from {NAME}, so that is now in {files.aside_path()}.")
     return new.name == NAME
+
+
+def replace_with(files: Files, old: Item | None, ready: Ready) -> None:
+    """Store a new temporary checkpoint in place of the old one."""
+    if old and old.folder != ready.is_folder:  # A file and a folder cannot replace each other.
+        files.store.delete(NAME)
+    files.store.publish(NAME, ready)
+    files.catalog.remove(NAME)  # A resume may have noted the old one's damage.
+    files.end_change()
 
 
 def delete(files: Files) -> None:
@@ -102,7 +110,8 @@ def restore_position(position: Position, header: Header) -> None:
     record, lineage = header.temporary, position.lineage
     position.step, position.named = record["step"], record["named"]
     position.elsewhere = record["elsewhere"]
-    position.scores, position.inherited = _by_step(record["scores"]), _by_step(record["inherited"])
+    position.scores = scores_by_step(record["scores"])
+    position.inherited = scores_by_step(record["inherited"])
     saves = [(step, save_id) for step, save_id in record["saves"]]
     lineage.saves.update(saves)
     # State that this resume has left out is last in the regular checkpoint that came before.
@@ -116,7 +125,3 @@ def _files_from(step: int, catalog: Catalog) -> set[str]:
     """The sound checkpoints of this step and of later ones, each as its step and fingerprint."""
     found = catalog.primary_files().items()
     return {f"{number}:{file.fingerprint}" for number, file in found if number >= step}
-
-
-def _by_step(stored: dict[int, Any]) -> dict[int, dict[str, float]]:
-    return {int(step): scores_of(scores) for step, scores in stored.items()}

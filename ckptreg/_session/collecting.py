@@ -16,7 +16,7 @@ from ckptreg._formats.encoding import EmptyBytes, Encoded, checksum_of, in_memor
 from ckptreg._formats.memory import memory_of
 from ckptreg._formats.stored import map_leaves
 from ckptreg._run.draft import Draft
-from ckptreg._run.header import KEY, PER_RANK_FORMAT
+from ckptreg._run.header import KEY, NEWEST_FORMAT
 from ckptreg._session import incremental
 from ckptreg._session.comparing import Content, Differences, Joined, Outline, size_of
 from ckptreg._session.job import Job
@@ -166,7 +166,7 @@ class _Collection:
         """The file's or the manifest's content, with a tensor or a table for each stand-in."""
         header = {**self._header.dump(), "ranks": self._merger.ranks()}
         if per_rank := self._merger.per_rank:
-            header.update(format=PER_RANK_FORMAT, state={**header["state"], "per_rank": per_rank})
+            header.update(format=NEWEST_FORMAT, state={**header["state"], "per_rank": per_rank})
         data: dict[str, Any] = map_leaves({**self._entries, KEY: header}, self._stored)
         return data
 

@@ -8,15 +8,14 @@ import shutil
 import stat
 import tempfile
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ckptreg._errors import ConfigError, StorageError, logger, storage_error
-from ckptreg._formats import sealed, trainer_folder
+from ckptreg._formats import sealed, threads, trainer_folder
 from ckptreg._formats.contents import reading
 from ckptreg._formats.limits import MalformedError
 from ckptreg._formats.sharded import MANIFEST
@@ -24,7 +23,7 @@ from ckptreg._session.job import Job
 from ckptreg._session.ranks import Ranks
 from ckptreg._storage.local import LocalStore
 from ckptreg._storage.sources import open_in
-from ckptreg._storage.store import TEMPORARY, UNFINISHED, Ready, Store
+from ckptreg._storage.store import UNFINISHED, Ready, Store, temporary_name
 
 _THREADS = 8
 
@@ -44,14 +43,13 @@ class Staging:
 
         def choose() -> tuple[str, Path]:
             job.directory.claim()  # Before anything is written, since that clears leftovers away.
-            return f"{TEMPORARY}{uuid.uuid4().hex}", _temporary_path()
+            return temporary_name(), _temporary_path()
 
         self._hidden, temporary = job.on_rank_zero("save_folder", choose)
         self.name = f"{self._hidden}/{folder}"
         self.path = Path(store.locate(self.name)) if self._is_on_disk else temporary / folder
         self._local, self._rank = LocalStore(self.path), job.ranks.rank
         self._table: sealed.Table = {}
-        self._is_discarded = False
         job.ranks.together("save_folder.make", self._make)
 
     def seal(self, ranks: Ranks) -> sealed.Table:
@@ -68,9 +66,6 @@ class Staging:
 
     def discard(self) -> None:
         """Remove whatever has not been published."""
-        if self._is_discarded:
-            return
-        self._is_discarded = True
         if not self._is_on_disk:
             _remove(self.path.parent)
         try:
@@ -114,7 +109,7 @@ class Staging:
             tasks = [*syncs[: _THREADS // 2], *tasks, *syncs[_THREADS // 2 :]]
         elif self._rank:
             tasks += [partial(upload, path) for path in files]
-        _run_together(tasks)
+        threads.share(lambda task: task(), tasks, _THREADS)
         return table
 
     def _join(self, tables: list[sealed.Table]) -> sealed.Table:
@@ -208,17 +203,6 @@ def _walk(root: Path, inside: str) -> Iterator[str]:
                 f"A checkpoint's folder cannot hold {path!r}, which is a link or a special file: "
                 "what it leads to could change or go. Write a copy instead. Nothing was saved."
             )
-
-
-def _run_together(tasks: Iterable[Callable[[], object]]) -> None:
-    tasks = list(tasks)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        try:
-            results = [pool.submit(task).result for task in tasks]
-        except RuntimeError:  # No thread starts at exit, or past a limit on processes.
-            results = tasks  # type: ignore[assignment]
-        for result in results:
-            result()
 
 
 def _temporary_path() -> Path:

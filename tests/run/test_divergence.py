@@ -118,7 +118,7 @@ def test_a_pinned_marked_checkpoint_stays(tmp_path):
         ckpt.pin(ckpt.save(1).step)
         ckpt.save(2), ckpt.save(3)
     assert all_files(tmp_path) == ["step_0.pth", "step_1.pth", "step_3.pth"]
-    with pytest.warns(ckptreg.CheckpointWarning, match="gone back"):
+    with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
         job(tmp_path, [1, NAN])
     assert [os.path.basename(p) for p in all_files(tmp_path / "set_aside")] == ["step_1.pth"]
 

@@ -141,7 +141,7 @@ def test_a_rollback_and_its_pin_outlast_the_stop(tmp_path):
         assert steps(run.ckpt) == [0, 1, 2, 3]
     with Run(tmp_path, "swin") as run:
         assert resumed_in(run) == (2, True, 1.5)
-        with pytest.warns(ckptreg.CheckpointWarning, match="gone back"):
+        with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
             run.save(2)
         assert steps(run.ckpt) == [0, 1, 2]
         assert "pinned" in run.ckpt.explain()[1].reasons

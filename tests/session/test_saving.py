@@ -200,7 +200,7 @@ def test_modification_times_decide_nothing(tmp_path):
 
 def test_a_lower_step_sets_the_later_ones_aside(tmp_path):
     run(tmp_path, [5, 6, 7], [last(3)])
-    with pytest.warns(ckptreg.CheckpointWarning, match="gone back"):
+    with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
         run(tmp_path, [1], [last(3)])
     state = training()
     assert ckptreg.Checkpointer(tmp_path, state).resume().step == filled_with(state) == 1
@@ -262,7 +262,7 @@ def test_pins_outlive_a_restart_until_unpinned(tmp_path):
         assert steps(ckpt) == [3]
 
 
-@pytest.mark.filterwarnings("ignore:.*gone back")
+@pytest.mark.filterwarnings("ignore:A rollback")
 def test_a_rerun_that_diverges_leaves_no_best_name_on_a_nan(tmp_path):
     run(tmp_path, [(0, 0.9), (1, 0.1)], [BEST, last(1)])
     with ckptreg.Checkpointer(tmp_path, training(), plugins=[BEST, last(1)]) as ckpt:

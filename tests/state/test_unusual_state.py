@@ -28,7 +28,7 @@ def test_another_runs_step_does_not_replace_this_runs_or_take_its_score(tmp_path
     with ckptreg.Checkpointer(tmp_path / "a", training()) as ckpt:
         ckpt.save(1, {"m": 0.9})
         ckpt.resume(save(tmp_path / "b", training(), 1))
-        with pytest.warns(ckptreg.CheckpointWarning, match="gone back"):
+        with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
             assert ckpt.save(1).metrics == {}
     assert len(list(tmp_path.glob("a/set_aside/*/step_1.pth"))) == 1
 

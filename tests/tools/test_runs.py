@@ -208,7 +208,7 @@ def test_a_mistyped_metric_deletes_nothing(cli, make_run):
 
 def test_clearing_what_was_set_aside(cli, make_run):
     make_run([None] * 3)
-    with pytest.warns(ckptreg.CheckpointWarning, match="gone back"):
+    with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
         make_run([None])
     (folder,) = Path("run/set_aside").iterdir()
     torch.save({}, folder / "step_9.pth")

@@ -193,7 +193,7 @@ def test_a_signal_or_the_clock_calls_for_a_save(tmp_path):
 
 def test_going_back_to_a_named_checkpoint_overwrites_nothing(tmp_path):
     train(tmp_path, max_steps=4)
-    with pytest.warns(ckptreg.CheckpointWarning, match="gone back"):
+    with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
         train(tmp_path, {"plugins": [LAST]}, source=str(tmp_path / "checkpoint-2"))
     assert names(tmp_path) == [*folders(2, 8), "set_aside"]
     assert tools.verify(next(tmp_path.glob("set_aside/*/checkpoint-4")))[0].status == "ok"

@@ -109,7 +109,7 @@ def test_ovsegmentor_redoes_an_epoch_that_only_its_best_file_had(tmp_path):
     script = OVSegmentor(tmp_path)
     assert (script.load(script.find())["max_miou"], script.start) == (8, 1)
     fill(script.state, 42)
-    with pytest.warns(ckptreg.CheckpointWarning, match="'best_miou.pth' now is in .*set_aside"):
+    with pytest.warns(ckptreg.CheckpointWarning, match="'best_miou.pth', in .*set_aside"):
         script.end_epoch(1, 9, due=False)
     assert script.load(tmp_path / "best_miou.pth")["max_miou"] == 9
     assert filled_with(script.state) == 42
@@ -214,7 +214,7 @@ def test_a_script_that_goes_back_to_epoch_0_overwrites_nothing(tmp_path):
     before = {name: (tmp_path / name).read_bytes() for name in names(tmp_path)}
     script.load(script.find())
     script.best = 0
-    with pytest.warns(ckptreg.CheckpointWarning, match="gone back"):
+    with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
         script.end_epoch(0, 1)
     (aside,) = (tmp_path / "set_aside").iterdir()
     assert contents(aside) == before

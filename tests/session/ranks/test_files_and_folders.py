@@ -10,7 +10,7 @@ from support.ranks import on_ranks
 
 
 def alternate(rank, directory, options):
-    warnings.filterwarnings("ignore", "The run has gone back|.* is from . rank")
+    warnings.filterwarnings("ignore", "A rollback|.* is from . rank")
     model = torch.nn.Linear(2, 2, bias=False)
     layout = ckptreg.Layout(latest_kind="file", best_kind="file")
     arguments = {"layout": layout, "storage_options": options}
