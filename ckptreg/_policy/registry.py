@@ -118,8 +118,8 @@ class Plugins:
         return [track for plugin in owners_first for track in _tracks(plugin)]
 
     def stateful(self) -> dict[str, Any]:
-        """The plugins that are saved and restored with the rest."""
-        return {name: plugin for name, plugin in self.by_name.items() if _has_state(plugin)}
+        """The plugins that have state, under the names by which a header and ``skip`` know them."""
+        return {f"plugin:{n}": plugin for n, plugin in self.by_name.items() if _has_state(plugin)}
 
     def implements(self, hook: str) -> bool:
         return any(method.hook == hook for method in self._methods)

@@ -22,7 +22,7 @@ from ckptreg._run import aliases, inbox, pruning, temporary
 from ckptreg._run.catalog import Catalog
 from ckptreg._run.draft import Draft
 from ckptreg._run.files import Files
-from ckptreg._run.inbox import Inbox, Scored
+from ckptreg._run.inbox import Inbox, Message, Scored
 from ckptreg._run.index import INDEX, read_index, write_index
 from ckptreg._run.position import Lineage, Position
 from ckptreg._run.scan import Scan
@@ -43,13 +43,11 @@ class Directory:
         store: Store,
         policy: Policy,
         *,
-        adopt: bool = False,
         take_over: Callable[[], None] | None = None,
-        lineage: Lineage | None = None,
     ) -> None:
         self.store, self.policy, self._take_over = store, policy, take_over
-        self.files = Files(store, policy, Catalog(store.locate()), adopt)
-        self.position = Position(lineage or Lineage())
+        self.files = Files(store, policy, Catalog(store.locate()))
+        self.position = Position(Lineage())
         self.shared, self._inbox = SharedFolder(store), Inbox(store)
         self._scan: Scan | None = None
         self._claimed = self._has_saved = self._has_catalog = False
@@ -224,19 +222,12 @@ class Directory:
             self.catalog.add_scores(step, scores)
             self._follow_up(scored=[(step, scores)])
 
-    def pin(self, step: int) -> None:
+    def set_pin(self, step: int, pinned: bool) -> None:
         self._claim_and_take_in()
-        self._require(step)
-        with self._changing():
-            self.catalog.pins.add(step)
-
-    def unpin(self, step: int) -> None:
-        self._claim_and_take_in()
-        if not self.catalog.is_protected(step):
+        if pinned or not self.catalog.is_protected(step):  # A pin can outlive its file.
             self._require(step)
         with self._changing():
-            self.catalog.unpin(step, self.policy.tracks)
-            self.position.release(step)
+            inbox.apply([Message(step, None, pinned=pinned)], self.files, self.position)
 
     def adopt(self, steps: set[int]) -> None:
         self.claim()

@@ -18,20 +18,19 @@ from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import as_step
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.directory import Directory
-from ckptreg._run.position import Lineage, lineage_of
 from ckptreg._session import resuming, saving
 from ckptreg._session.background import Background
 from ckptreg._session.entries import check_extra
 from ckptreg._session.folders import Staging
 from ckptreg._session.job import Job
 from ckptreg._session.preemption import Cadence
-from ckptreg._session.resuming import Request, Resumed
+from ckptreg._session.resuming import Request, Resumed, as_names
 from ckptreg._storage.sources import Source, StorageOptions, store_at
 
 # A program without torch never needs these. One with torch imports them now, with the rest of
 # ckptreg, and not in the middle of a resume or of the save that a signal has asked for.
 if sys.modules.get("torch"):
-    from ckptreg._session import collecting, payload, placing, restoring  # noqa: F401
+    from ckptreg._session import collecting, stateful  # noqa: F401
 
 
 class Checkpointer:
@@ -92,39 +91,25 @@ class Checkpointer:
     ) -> None:
         policy, store = Policy.of(plugins, layout), store_at(directory, storage_options)
         store.patience = lock_timeout
-        live = snapshotter = None
-        if not isinstance(state, Mapping) or state:  # With an empty state, torch is not imported.
-            from ckptreg._state.live import LiveState
-            from ckptreg._state.snapshot import Snapshotter
-
-            live, snapshotter = LiveState(state, policy.plugins), background and Snapshotter()
-        lineage = lineage_of(live.main_object()) if live else Lineage()
         self._job = job = Job(
-            Directory(store, policy, adopt=adopt, take_over=self._give_way, lineage=lineage),
-            live,
+            Directory(store, policy, take_over=self._give_way),
             Background(str(store.locate())),
             Cadence(preemption, every_minutes),
             background,
-            snapshotter or None,
             storage_options,
             distributed,
             timeout,
             check_finite,
             incremental,
         )
+        job.directory.files.adopt = adopt
         self._closed: CheckpointError | None = None
         self._lock, self._is_saving = threading.RLock(), False
-        if live:
-            from ckptreg._session.incremental import note_start
-            from ckptreg._session.payload import check_state
-            from ckptreg._state import divergence
-
-            check_state(job)
-            for module in live.modules.values() if check_finite else ():
-                divergence.remember_start(module)
         job.background.join_all()
-        if live and not (lineage.saves or lineage.start):
-            note_start(job, is_new_run=True)
+        if not isinstance(state, Mapping) or state:
+            from ckptreg._session.stateful import look_after  # It imports torch.
+
+            look_after(job, state)
         job.cadence.listen()
         weakref.finalize(self, job.cadence.close)  # Or its handlers would swallow signals.
 
@@ -196,9 +181,8 @@ class Checkpointer:
             >>> resumed = ckpt.resume(init_from="pretrained.pth")
             >>> for step in range(resumed.next_step, 1000): ...
         """
-        names = (skip,) if isinstance(skip, str) else tuple(skip or ())
         return self._resume(
-            Request(source, init_from, init_key, names, strict, min_coverage, settings)
+            Request(source, init_from, init_key, as_names(skip), strict, min_coverage, settings)
         )
 
     def due(self) -> bool:
@@ -326,7 +310,7 @@ class Checkpointer:
         Raises:
             ConfigError: It has none.
         """
-        self._change("pin", self._job.directory.pin, as_step(step))
+        self._change("pin", self._job.directory.set_pin, as_step(step), True)
 
     def unpin(self, step: int) -> None:
         """Leave a step to the plugins again, from the next save on.
@@ -337,7 +321,7 @@ class Checkpointer:
         Raises:
             ConfigError: It has no checkpoint.
         """
-        self._change("unpin", self._job.directory.unpin, as_step(step))
+        self._change("unpin", self._job.directory.set_pin, as_step(step), False)
 
     def adopt(self, steps: Iterable[int]) -> None:
         """Let retention delete some checkpoints although this run did not write them.

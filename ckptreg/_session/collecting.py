@@ -36,14 +36,13 @@ def collected(
 
     ``folder`` is the staging folder of a sealed checkpoint, whose manifest this becomes.
     """
-    encode_file = partial(incremental.encode, job)
     if payload.holdings is None:
-        yield lambda: Ready(encode_file({**payload.entries, KEY: payload.header(draft).dump()}))
+        header = payload.header(draft).dump()
+        yield lambda: Ready(incremental.encode(job, {**payload.entries, KEY: header}))
         return
     collection = _Collection(job, ranks, draft, payload, folder)
     try:
-        replicas = payload.expect_replicas and not folder
-        job.ranks_were_alike &= collection.collect(expect_replicas=replicas)
+        collection.collect(expect_replicas=payload.expect_replicas and not folder)
         yield collection.encode
     except Exception:
         try:
@@ -73,20 +72,19 @@ class _Collection:
         self._places: dict[Key, Place] = {}
         self._is_staged = self._is_folder = False
 
-    def collect(self, *, expect_replicas: bool) -> bool:
+    def collect(self, *, expect_replicas: bool) -> None:
         """Find what the ranks hold of their own, and get it to rank 0 or into their parts.
 
         With ``expect_replicas``, rank 0 writes the file under a hidden name while the large
         tensors are being compared, so that plain DDP does not wait for the comparison. If they
-        differ after all, the file is dropped. Gives False in that case.
+        differ after all, the file is dropped, and the job's later saves do not try this.
         """
-        write_early = expect_replicas and self._hidden
-        if write_early:
+        if expect_replicas and self._hidden:
             if self._compare(defer=True) and self._stage_while_comparing():
-                return True
+                return
+            self._job.ranks_were_alike = False
             self.discard()
         self._compare(defer=False)
-        return not write_early
 
     def encode(self) -> Ready:
         if self._is_staged:

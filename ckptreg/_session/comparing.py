@@ -143,11 +143,11 @@ class Outline:
             digest = digest_of(values) if shard.has_replicas else b"%d" % self._rank
             blocks[start] = self._content(values, (*origin, start), digest)
         mesh = self._meshes.setdefault(shard.mesh, shard.mesh)  # So that it is pickled once.
-        self.shards[shard] = ShardOutline(path, _dtype(shard.values), shard.shape, mesh, blocks)
+        self.shards[shard] = ShardOutline(path, dtype_of(shard.values), shard.shape, mesh, blocks)
         return self.shards[shard]
 
     def _content(self, tensor: torch.Tensor, origin: Path, digest: bytes | None) -> Content:
-        content = Content(_dtype(tensor), tuple(tensor.shape), digest, origin, size_of(tensor))
+        content = Content(dtype_of(tensor), tuple(tensor.shape), digest, origin, size_of(tensor))
         self.tensors[content.key] = tensor
         return content
 
@@ -240,5 +240,5 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
-def _dtype(tensor: torch.Tensor) -> str:
+def dtype_of(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")

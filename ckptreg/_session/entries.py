@@ -40,8 +40,3 @@ def bookkeeping_keys(job: Job) -> set[Any]:
 def reserved_keys(job: Job) -> set[Any]:
     keys = job.directory.policy.layout.keys
     return {*bookkeeping_keys(job), *keys, *keys.values()}
-
-
-def stateful_plugins(job: Job) -> dict[str, Any]:
-    """The plugins that have state, under the names by which a header and ``skip`` know them."""
-    return {f"plugin:{name}": p for name, p in job.directory.policy.plugins.stateful().items()}

@@ -44,9 +44,9 @@ class Job:
     """One process's part in a training run.
 
     Attributes:
-        live: The caller's state, or None if that is empty.
         in_background: Whether saves are written on a thread.
-        snapshotter: Copies the state for such a save.
+        live: The caller's state, or None if that is empty.
+        snapshotter: Copies the state for a background save.
         is_gathering: Whether a save has been drafted, and is now taking the live state.
         ranks_were_alike: Whether all ranks held the same large tensors at the last save.
         trainers_own: The names of state that a trainer loads by itself, which may be skipped.
@@ -54,16 +54,16 @@ class Job:
     """
 
     directory: Directory
-    live: LiveState | None
     background: Background
     cadence: Cadence
     in_background: bool
-    snapshotter: Snapshotter | None
     storage_options: StorageOptions
     distributed: bool
     timeout: float
     check_finite: bool
     incremental: bool
+    live: LiveState | None = None
+    snapshotter: Snapshotter | None = None
     translator: Translator | None = None
     is_gathering: bool = False
     ranks_were_alike: bool = True

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckptreg._errors import (
     ConfigError,
     CorruptCheckpointError,
-    MismatchError,
     NotFoundError,
     logger,
     suggestion,
@@ -24,12 +23,11 @@ from ckptreg._policy.report import LoadReport
 from ckptreg._policy.scores import read_bests
 from ckptreg._run import finding, temporary
 from ckptreg._run.catalog import File
-from ckptreg._run.header import Header
+from ckptreg._run.header import Header, header_of
 from ckptreg._session import folders
-from ckptreg._session.entries import stateful_plugins
 from ckptreg._session.job import Job
 from ckptreg._session.selecting import selected
-from ckptreg._session.stateless import PlainFile, PlainRestoration
+from ckptreg._session.stateless import PlainRestoration
 from ckptreg._storage.hub import is_on_hub
 from ckptreg._storage.sources import (
     Source,
@@ -41,7 +39,7 @@ from ckptreg._storage.sources import (
     split,
 )
 
-# These import torch, which a run with an empty state does without. So they are imported on use.
+# A run with an empty state does without torch, so what imports torch is imported on use.
 if TYPE_CHECKING:
     from ckptreg._session.restoring import Restoration
     from ckptreg._state.edits import Choice
@@ -95,8 +93,14 @@ class _Checked(NamedTuple):
     """A file that has been read, and found to fit. ``bests`` are for one from another directory."""
 
     restoration: Restoration | PlainRestoration
+    header: Header | None
     extra: dict[str, Any]
     bests: dict[str, float] | None
+
+
+def as_names(skip: str | Iterable[str] | None) -> tuple[str, ...]:
+    """The names in a ``skip`` option, which may be a single one."""
+    return (skip,) if isinstance(skip, str) else tuple(skip or ())
 
 
 def resume(job: Job, request: Request) -> Resumed:
@@ -114,9 +118,7 @@ def resume(job: Job, request: Request) -> Resumed:
         listed = job.on_rank_zero("resume", lambda: find(directory))
         if listed is None and source is None:
             directory.resumed_at(None)
-            started = _warm_start(job, request, warm_sources)
-            _note_start(job, is_new_run=bool(warm_sources) or not directory.position.lineage.saves)
-            return started
+            return _start_afresh(job, request, warm_sources)
         try:
             # 2. Every rank reads and verifies it, calls `remap_keys` and `on_resume`, and checks
             # that it fits. Nothing has changed so far.
@@ -137,12 +139,11 @@ def resume(job: Job, request: Request) -> Resumed:
             logger.info("Looking again, since the run may have moved on. %s", error)
 
     # 4. The next save follows this step, and rank 0 finishes what a killed writer left undone.
-    restoration, extra, bests = checked
+    restoration, header, extra, bests = checked
     plan, report = restoration.plan, restoration.report()
     directory.resumed_at(plan.step, inherited=bests, pin=bool(source and listed and request.pin))
     restoration.note_origin()
     _note_start(job, is_new_run=False)
-    header = restoration.file.header
     within_step = bool(header and header.temporary)
     if header and within_step and (listed or header.run == directory.catalog.run):
         temporary.restore_position(directory.position, header)
@@ -167,7 +168,7 @@ def _check_request(job: Job, request: Request) -> dict[str, Source]:
     # The adapters pass "edited": the new settings win where the file records the old ones.
     if request.settings not in (None, "new", "stored", "edited"):
         raise ConfigError(f"settings must be 'new' or 'stored', not {request.settings!r}.")
-    names = [*objects, *job.trainers_own, *stateful_plugins(job), "rng"]
+    names = [*objects, *job.trainers_own, *job.directory.policy.plugins.stateful(), "rng"]
     for name in request.skip:
         if name not in names:
             raise ConfigError(f"skip has {name!r}, but state does not. {suggestion(name, names)}")
@@ -203,40 +204,18 @@ def _check(job: Job, request: Request, listed: File | None) -> _Checked:
         match = policy.layout.match(os.path.basename(_path_of(request.source)))
         step_in_name = match.step if match else None
     with contents:
+        header = header_of(contents)
         bests = None if listed else read_bests(contents.data, policy.tracks)
-        plan_after = partial(_plan_after, job, request, bests)
-        if job.live is None:
-            plain = PlainFile(contents)
-            plan = plan_after(plain.header, plain.header.finished if plain.header else step_in_name)
-            stateless = PlainRestoration(job, plain, plan)
-            return _Checked(stateless, stateless.extra(), bests)
-        from ckptreg._session.opened import Opened
-        from ckptreg._session.placing import read_moments_onto_device
-        from ckptreg._session.restoring import plan_restoration
+        plan_after = partial(_plan_after, job, request, bests, header)
+        restoration: Restoration | PlainRestoration
+        if job.live:
+            from ckptreg._session.stateful import read_and_check
 
-        file = Opened(contents, policy.layout, job.ranks.rank)
-        step = file.step(step_in_name)
-        if job.translator:
-            file.read_all(job.translator)
-        elif not job.state.is_sharded():
-            for name in job.state.optimizers.keys() - set(request.skip):
-                read_moments_onto_device(file, name, job.state.optimizers[name])
-            file.read_all(None)
-        restoration = plan_restoration(
-            file,
-            job.state,
-            policy.plugins,
-            plan := plan_after(file.header, step),
-            world_size=job.ranks.size,
-            strict=request.strict,
-            settings=request.settings,
-        )
-        if step is None and plan.next_step == policy.layout.first_step and request.strict:
-            raise MismatchError(
-                f"{file.name} does not record a step, so it cannot be resumed. To take its "
-                "weights and start anew, use init_from."
-            )
-        return _Checked(restoration, restoration.extra([policy.layout.step_key]), bests)
+            restoration = read_and_check(job, request, contents, step_in_name, plan_after)
+        else:
+            plan = plan_after(header.finished if header else step_in_name)
+            restoration = PlainRestoration(job, contents, header, plan)
+        return _Checked(restoration, header, restoration.extra([policy.layout.step_key]), bests)
 
 
 def first_plan(
@@ -273,42 +252,16 @@ def _select(job: Job, source: Source) -> Source:
     return job.on_rank_zero("resume.select", lambda: selected(source, job.storage_options))
 
 
-def _warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Resumed:
+def _start_afresh(job: Job, request: Request, sources: Mapping[str, Source]) -> Resumed:
     """Start at the first step, with any weights that ``init_from`` gives."""
-    policy, keys = job.directory.policy, request.init_key
-    if not sources:
-        return Resumed(policy.layout.first_step)
-    from ckptreg._session.opened import open_weights
-    from ckptreg._state import divergence
-    from ckptreg._state.modules import ModuleLoad
-    from ckptreg._state.requirements import Requirements
-    from ckptreg._state.transaction import Transaction
+    report = LoadReport()
+    if sources:
+        from ckptreg._session.stateful import warm_start
 
-    modules = job.state.modules
-    sources = {name: _select(job, s) for name, s in sources.items() if name not in request.skip}
-    transaction = Transaction()
-
-    def check() -> None:
-        for name, source in sources.items():
-            with open_weights(source, job.storage_options, layout=policy.layout) as file:
-                load = transaction.modules[name] = ModuleLoad(
-                    modules[name],
-                    file.weights(name, keys.get(name) if isinstance(keys, Mapping) else keys),
-                    file.reviver,
-                    policy.plugins,
-                    Requirements("init", request.strict, request.min_coverage),
-                    name,
-                )
-                load.check()
-
-    job.ranks.together("resume.check", check)
-    transaction.apply(partial(job.ranks.together, "resume.attempt"))
-    for name, load in transaction.modules.items():
-        divergence.remember_loaded([modules[name]], load.fit.file)
-    skipped = dict.fromkeys(modules.keys() - sources, "init_from has nothing for it")
-    report = replace(transaction.report(), skipped=skipped)
-    logger.info("Warm start from %s", report)
-    return Resumed(policy.layout.first_step, report=report)
+        wanted = {name: _select(job, s) for name, s in sources.items() if name not in request.skip}
+        report = warm_start(job, request, wanted)
+    _note_start(job, is_new_run=bool(sources) or not job.directory.position.lineage.saves)
+    return Resumed(job.directory.policy.layout.first_step, report=report)
 
 
 def _note_start(job: Job, *, is_new_run: bool) -> None:

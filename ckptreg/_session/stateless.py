@@ -9,9 +9,9 @@ from __future__ import annotations
 import copy
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from ckptreg._errors import ConfigError, CorruptCheckpointError, MismatchError, listing
@@ -23,10 +23,11 @@ from ckptreg._policy.plan import ResumePlan
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.scores import put_entry, write_bests
 from ckptreg._run.draft import Draft
-from ckptreg._run.header import KEY, header_of
+from ckptreg._run.header import KEY, Header
 from ckptreg._secrets import scrub_data
-from ckptreg._session.entries import Marks, stateful_plugins
+from ckptreg._session.entries import Marks
 from ckptreg._session.job import Job
+from ckptreg._state.transaction import Transaction
 
 _SIMPLE = (type(None), bool, int, float, str)
 _MAX_DEPTH = 100
@@ -48,7 +49,7 @@ class PlainPayload:
         if policy.layout.step_key:
             put_entry(entries, policy.layout.step_key, step)
         self._entries = _plain(entries, ())
-        plugins = {name: plugin.state_dict() for name, plugin in stateful_plugins(job).items()}
+        plugins = {name: plugin.state_dict() for name, plugin in policy.plugins.stateful().items()}
         self.described: dict[str, Any] = {"plugins": _plain(plugins, ())}
 
     def reason_to_mark(self) -> str | None:
@@ -82,75 +83,43 @@ class _Manifest:
         yield self._bytes
 
 
-class PlainFile(Mapping[str, Any]):
-    """A manifest's entries, for ``on_resume``."""
-
-    def __init__(self, contents: Contents) -> None:
-        self.name, self.header = contents.name, header_of(contents)
-        tensors = any(isinstance(v, StoredTensor | TorchValue) for v in leaves(contents.data))
-        if tensors or not contents.folder:
-            raise MismatchError(
-                f"{self.name} was saved with state, such as a model, but this Checkpointer's state "
-                "is empty. Give it the same objects. Nothing was changed."
-            )
-        self.entries = {k: v for k, v in contents.data.items() if k != KEY} if self.header else {}
-
-    def __getitem__(self, name: str) -> Any:
-        return copy.deepcopy(self.entries[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.entries)
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-
-class PlainRestoration:
+class PlainRestoration(Transaction):
     """A resume that has only the plugins' state to load."""
 
     edits: tuple[str, ...] = ()
 
-    def __init__(self, job: Job, file: PlainFile, plan: ResumePlan) -> None:
-        self.file, self.plan, self._plugins = file, plan, stateful_plugins(job)
-        self._lineage = job.directory.position.lineage
-        self._step_key = job.directory.policy.layout.step_key
-        job.directory.policy.plugins.hook.on_resume(payload=file, plan=plan)
-        self._stored = file.header.plugins if file.header else {}
-        for name in self._plugins.keys() - self._stored.keys():
-            plan.skip(name, "not in the file")
-
-    def apply(self, on_all_ranks: Callable[[Callable[[], None]], object]) -> None:
-        """Load every plugin's state, or none. ``on_all_ranks`` raises if any rank has failed."""
-
-        def attempt() -> None:
-            for name, plugin in self._plugins.items():
-                if name not in self.plan.skipped:
-                    undo.callback(plugin.load_state_dict, copy.deepcopy(plugin.state_dict()))
-                    try:
-                        plugin.load_state_dict(self._stored[name])
-                    except Exception as error:
-                        raise MismatchError(
-                            f"{name!r} refused its state in {self.file.name}: {error!r}. Nothing "
-                            f"was changed. To resume without it, pass skip=[{name!r}]."
-                        ) from error
-
-        with ExitStack() as undo:
-            on_all_ranks(attempt)
-            undo.pop_all()
+    def __init__(
+        self, job: Job, contents: Contents, header: Header | None, plan: ResumePlan
+    ) -> None:
+        super().__init__()
+        tensors = any(isinstance(v, StoredTensor | TorchValue) for v in leaves(contents.data))
+        if tensors or not contents.folder:
+            raise MismatchError(
+                f"{contents.name} was saved with state, such as a model, but this Checkpointer's "
+                "state is empty. Give it the same objects. Nothing was changed."
+            )
+        self.plan, self._name, self._save_id = plan, contents.name, header.id if header else None
+        self._lineage, plugins = job.directory.position.lineage, job.directory.policy.plugins
+        self._entries = {k: v for k, v in contents.data.items() if k != KEY} if header else {}
+        plugins.hook.on_resume(payload=MappingProxyType(copy.deepcopy(self._entries)), plan=plan)
+        self._left_out = dict(header.plugins if header else {})
+        for name, plugin in plugins.stateful().items():
+            if name not in self._left_out:
+                plan.skip(name, "not in the file")
+            elif name not in plan.skipped:
+                stored, before = self._left_out.pop(name), copy.deepcopy(plugin.state_dict())
+                self.add(name, self._name, plugin.load_state_dict, stored, before)
 
     def report(self) -> LoadReport:
-        return LoadReport(self.file.name, skipped=dict(self.plan.skipped))
+        return LoadReport(self._name, skipped=dict(self.plan.skipped))
 
-    def extra(self) -> dict[str, Any]:
-        return {key: self.file[key] for key in self.file if key != self._step_key}
+    def extra(self, hidden: Collection[Any]) -> dict[str, Any]:
+        return {key: value for key, value in self._entries.items() if key not in hidden}
 
     def note_origin(self) -> None:
         """Remember the checkpoint, and any plugin's state in it that the run goes on without."""
-        loaded, header = self._plugins.keys() - self.plan.skipped.keys(), self.file.header
-        left_out = sorted(
-            name for name, held in self._stored.items() if held and name not in loaded
-        )
-        self._lineage.start_from((self.plan.step, header.id if header else None), left_out)
+        left_out = sorted(name for name, state in self._left_out.items() if state)
+        self._lineage.start_from((self.plan.step, self._save_id), left_out)
 
 
 def _plain(value: Any, path: tuple[Any, ...]) -> Any:

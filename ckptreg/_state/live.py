@@ -33,7 +33,7 @@ class LiveState:
         # Generators last, since loading a loader that shares one draws from it.
         others = sorted(rest.items(), key=lambda item: isinstance(item[1], _GeneratorState))
         self.others = {n: v for n, v in others if n not in self.optimizers}
-        self.plugins = {f"plugin:{name}": plugin for name, plugin in plugins.stateful().items()}
+        self.plugins = plugins.stateful()
         self.units = notes.units_of(self.optimizers, self.others)
         self.note_settings("open")
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from ckptreg._errors import MismatchError, advice
 from ckptreg._policy.report import LoadReport
-from ckptreg._state.modules import ModuleLoad
+
+if TYPE_CHECKING:  # A run with an empty state uses a transaction too, and must not import torch.
+    from ckptreg._state.modules import ModuleLoad
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -128,6 +129,6 @@ def detached(state: Any) -> Any:
         for key, value in state.items():
             result[key] = detached(value)
         return result
-    if isinstance(state, torch.Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(state, torch.Tensor):
         return copy.deepcopy(state) if state.is_leaf else state.detach().clone()
     return copy.copy(state) if hasattr(state, "__array__") or hasattr(state, "pop") else state

@@ -61,9 +61,7 @@ def _linked(store: Store, items: Mapping[str, Item], layout: Layout) -> set[str]
 def plugins_as_in(run: Directory) -> Iterator[None]:
     """For the moment, give each plugin that votes the state that it had at the run's last save."""
     stateful = run.policy.plugins.stateful()
-    voters = {
-        f"plugin:{n}": plugin for n, plugin in stateful.items() if hasattr(plugin, "should_keep")
-    }
+    voters = {name: plugin for name, plugin in stateful.items() if hasattr(plugin, "should_keep")}
     with ExitStack() as undo:
         if voters and (newest := run.catalog.newest()):
             # These import torch, which a listing does not otherwise need.

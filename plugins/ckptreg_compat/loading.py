@@ -20,7 +20,7 @@ from ckptreg._errors import listing
 from ckptreg._secrets import scrub
 from ckptreg._session.loading import load_module
 from ckptreg._session.opened import open_weights
-from ckptreg._session.standalone import resume_file
+from ckptreg._session.stateful import resume_file
 from ckptreg._state.requirements import Requirements
 from ckptreg_compat.configs import option
 from ckptreg_compat.messages import speaking_to

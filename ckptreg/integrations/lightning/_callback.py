@@ -13,6 +13,7 @@ from ckptreg._policy.policy import Policy
 from ckptreg._run import finding
 from ckptreg._run.directory import Directory
 from ckptreg._session.loading import read
+from ckptreg._session.resuming import as_names
 from ckptreg._state.loader import has_own_state
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, store_at
 from ckptreg.integrations._guest import GuestCheckpointer, check_options
@@ -78,7 +79,7 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
         self._plugins, self._by_epoch, self._interval = plugins, by_epoch, interval
         self._flags, self._cadence = flags, (preemption, every_minutes)
         self._init_from, self._init_options = init_from, {"key": init_key, "strict": strict}
-        self._skip = (skip,) if isinstance(skip, str) else tuple(skip)
+        self._skip = as_names(skip)
         self._layout, self._storage_options = lightning_layout(by_epoch=by_epoch), storage_options
         self._newest: str | None = None
         self._fit: Fit | None = None
