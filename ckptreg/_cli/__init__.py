@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,15 +12,7 @@ import click
 import ckptreg
 from ckptreg._cli import files, matching, policies, runs, writing
 from ckptreg._cli.terminal import complain
-
-# The library's messages name Python's arguments; here they are options.
-_IN_SHELL_TERMS = {
-    r" \(init_key in a resume\)": "",
-    r"\btake_over=True": "--take-over",
-    r"\boverwrite=True": "--overwrite",
-    r"(?<=\s)(key|metric|mode|last|best|config)=(?=[\s.]|$)": r"--\1",
-    r"\{'type': '(\w+)', \.\.\.\}": r"\1:option=value",
-}
+from ckptreg._secrets import scrub
 
 
 @click.group(
@@ -52,16 +43,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 130  # Ctrl-C, as shells count it.
         except click.UsageError as error:
             command = error.ctx.command_path if error.ctx else "ckptreg"
-            return _fail(ckptreg.ConfigError(f"{error.format_message()}\nSee: {command} --help"))
+            complain("error", f"{scrub(error.format_message())}\nSee: {command} --help")
+            return 2
         except ckptreg.CheckpointError as error:
-            return _fail(error)
+            complain("error", str(error))
+            return 2 if isinstance(error, ckptreg.ConfigError) else 1
         except (OSError, MemoryError) as error:
-            return _fail(ckptreg.CheckpointError(f"{type(error).__name__}: {error}"))
-
-
-def _fail(error: ckptreg.CheckpointError) -> int:
-    message = str(error)
-    for python, shell in _IN_SHELL_TERMS.items():
-        message = re.sub(python, shell, message)
-    complain("error", message)
-    return 2 if isinstance(error, ckptreg.ConfigError) else 1
+            complain("error", scrub(f"{type(error).__name__}: {error}"))
+            return 1

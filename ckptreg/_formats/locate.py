@@ -43,7 +43,7 @@ def find_weights(data: Any, name: str, key: str | None = None) -> Mapping[str, A
         options = listing((".".join([*filter(None, [key]), *path]) for path, _ in choices), 20)
         raise ConfigError(
             f"{name} holds several sets of weights: {options}."
-            + advice(" Choose with key= (init_key in a resume).")
+            + advice(" Choose with key= (--key in a command, init_key in a resume).")
         )
     return choices[0][1]
 
@@ -106,5 +106,5 @@ def _entry(data: Any, key: str, name: str) -> Any:
         if ".".join(path) == key:
             return value
     choices = [".".join(path) for path, _ in candidates(data) if path]
-    hint = suggestion(key, choices) if choices else "Its weights are at the top; leave key= out."
+    hint = suggestion(key, choices) if choices else "Its weights are at the top, so give no key."
     raise ConfigError(f"{name} has no entry {key!r}. {hint}")

@@ -90,5 +90,5 @@ def _check_options(name: str, make: Any, options: Mapping[str, Any], *, bare: bo
     try:
         signature.bind(**options)
     except TypeError as error:
-        advice = f" Give options as {{'type': {name!r}, ...}}." if bare else ""
-        raise ConfigError(f"Plugin {name!r}: {error}.{advice}") from error
+        how = f" Give options as {{'type': {name!r}, ...}}, or as -p {name}:option=value."
+        raise ConfigError(f"Plugin {name!r}: {error}.{how if bare else ''}") from error

@@ -78,7 +78,9 @@ def average(
             raise ConfigError("Give one run directory, and either its last or its best.")
         files = _files_of_run(open_run(files[0], (), storage_options), last, best, metric, mode)
     elif len(files) < 2:
-        raise ConfigError("Give two files or more, or a run directory with last= or best=.")
+        raise ConfigError(
+            "Give two files or more, or one run with last= or best= (--last, --best)."
+        )
     out = Output(output, files, overwrite=overwrite, options=storage_options)
     total = _Sum()
     for source in files:
@@ -107,9 +109,9 @@ def _files_of_run(
         metric = metric or next(iter(modes), "")
         if metric not in held:
             hint = suggestion(metric, held) if held else "It has no scores; take its last."
-            raise ConfigError(f"Name a score of {where} with metric=. {hint}")
+            raise ConfigError(f"Name a score of {where} with metric= (--metric). {hint}")
         if (mode := mode or modes.get(metric)) is None:
-            raise ConfigError(f"Say with mode= whether the best {metric!r} is its max or its min.")
+            raise ConfigError(f"Say with mode= (--mode) whether the best {metric!r} is max or min.")
         ranked, what = list(run.history.ranked(metric, mode)), f"checkpoints scored by {metric!r}"
         unscored = [c.step for c in run.history if metric not in c.metrics]
         if unscored and len(ranked) >= count:

@@ -14,7 +14,7 @@ from ckptreg._formats import pretrained, safetensors
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._storage.sources import Source, StorageOptions, split, store_at
 from ckptreg._storage.store import TEMPORARY
-from ckptreg.tools._output import drain, refuse_inputs
+from ckptreg.tools._output import TO_OVERWRITE, drain, refuse_inputs
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 _DEFAULT_SHARD_SIZE = "5GB"
@@ -51,9 +51,7 @@ class Export:
         self._old = sorted(filter(ours.fullmatch, self._existing))
         refuse_inputs([self.path, *map(self._store.locate, self._old)], inputs)
         if self._old and not overwrite:
-            raise ConfigError(
-                f"{self.path} has {listing(self._old)}. To replace them, pass overwrite=True."
-            )
+            raise ConfigError(f"{self.path} has {listing(self._old)}. {TO_OVERWRITE}")
 
     def choose_config(self, of_source: dict[str, Any] | None, dtype: str | None) -> None:
         """Take the source's config if there is no other, and have it name the weights' dtype."""
@@ -85,9 +83,7 @@ class Export:
         for name in files if prefix else ():
             self._store.move_file(prefix + name, name)
         if self.config is None and self._config_name not in self._existing:
-            warn(
-                f"{self.path} has no {self._config_name}. Copy one there, or give it with config=."
-            )
+            warn(f"{self.path} has no {self._config_name}. Copy one, or pass config= (--config).")
 
     def _config_file(self) -> dict[str, tuple[Iterable[bytes], int]]:
         if self.config is None:
@@ -96,9 +92,7 @@ class Export:
             with closing(self._store.open(self._config_name)) as blob:
                 if pretrained.read_json(blob) == self.config:
                     return {}
-            raise ConfigError(
-                f"{self.path} has another {self._config_name}. To replace it, pass overwrite=True."
-            )
+            raise ConfigError(f"{self.path} has another {self._config_name}. {TO_OVERWRITE}")
         return {self._config_name: _json_file(self.config)}
 
     def _weight_files(self, weights: Mapping[str, Any]) -> dict[str, tuple[Iterable[bytes], int]]:

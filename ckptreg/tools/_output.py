@@ -15,6 +15,8 @@ from ckptreg._state.plain import Flattener
 from ckptreg._storage.sources import Source, StorageOptions, as_text, split
 from ckptreg.tools._streaming import Streamer
 
+TO_OVERWRITE = "To replace what is there, pass overwrite=True (--overwrite)."
+
 
 class Output:
     """Checks the destination at once, so that no work is done for one that will be refused."""
@@ -32,7 +34,7 @@ class Output:
                 f"{self.path}/model.safetensors."
             )
         if self._name in self._store.list() and not overwrite:
-            raise ConfigError(f"{self.path} exists. To replace it, pass overwrite=True.")
+            raise ConfigError(f"{self.path} exists. {TO_OVERWRITE}")
 
     def refuse_inputs(self, inputs: Iterable[Source]) -> None:
         refuse_inputs([self.path], inputs)

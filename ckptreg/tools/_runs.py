@@ -90,7 +90,7 @@ def locked(run: Directory, *, take_over: bool) -> Iterator[None]:
     if not (take_over or may_lock(run)):
         raise ConfigError(
             f"{where} has no lease, and a change would stop any run that is still writing "
-            "there. If none is, pass take_over=True."
+            "there. If none is, pass take_over=True (--take-over)."
         )
     try:
         run.claim()

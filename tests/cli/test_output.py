@@ -79,7 +79,7 @@ def test_a_pipe_gets_whole_rows(cli):
         (2, "ls page.pth", "is a file"),
         (2, "ls . --metric top1", "no score 'top1'"),
         (2, "prune . -p swin", "No plugin that deletes"),
-        (2, "convert two.pth out.pth --weights-only", "Choose with --key."),
+        (2, "convert two.pth out.pth --weights-only", "(--key in a command"),
         (2, "convert two.pth out.pth --dtype fp16", "float16"),
         (2, "convert two.pth out.pth -p keep_last:n=1", "would do nothing"),
         (2, "convert two.pth out.pth --shard-size 1GB", "are for a folder"),

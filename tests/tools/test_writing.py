@@ -216,9 +216,9 @@ def test_average_sums_in_double_precision_and_keeps_dtypes_counters_and_true_tie
         (["run/step_1.pth", "wider.pth"], 1, "'2.weight', '2.bias'"),
         (["run", "--last", 3], 2, "only 2 checkpoints"),
         (["run", "--last", 0], 2, "1 or more"),
-        (["run", "--best", 2], 2, "with --metric"),
-        (["run", "--best", 2, "--metric", "accuracy"], 2, "with --mode"),
-        (["run"], 2, "with --last or --best"),
+        (["run", "--best", 2], 2, "(--metric)"),
+        (["run", "--best", 2, "--metric", "accuracy"], 2, "(--mode)"),
+        (["run"], 2, "(--last, --best)"),
     ],
 )
 def test_average_refuses_what_it_would_get_wrong(cli, make_run, arguments, code, message):
