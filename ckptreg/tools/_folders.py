@@ -1,4 +1,4 @@
-"""Which of the files in anyone's folder are checkpoints, and what an index of shards promises."""
+"""Which of the files in anyone's folder are checkpoints."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 from contextlib import closing
 
 from ckptreg._errors import StorageError, warn
-from ckptreg._formats.pretrained import SHARD, shard_of_each_key
+from ckptreg._formats.pretrained import SHARD
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.recognising import SUFFIXES
 from ckptreg._storage.store import Item, Store
@@ -43,19 +43,6 @@ def starts_as_checkpoint(store: Store, name: str) -> bool:
     with closing(store.open(name)) as blob:
         head = blob.read(0, min(blob.size, 512))
     return bool(_KNOWN_START.match(head) or (name.endswith(".bin") and _FAILED_COPY.match(head)))
-
-
-def shards_in(store: Store, index: str) -> dict[str, set[str]]:
-    """The keys that an index promises in each file.
-
-    Raises:
-        CorruptCheckpointError: It is no such index, or it leads out of its folder.
-    """
-    shards: dict[str, set[str]] = {}
-    with closing(store.open(index)) as blob:
-        for key, file in shard_of_each_key(blob).items():
-            shards.setdefault(file, set()).add(key)
-    return shards
 
 
 def warn_if_shard(path: str) -> None:

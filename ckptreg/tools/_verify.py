@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError, listing
+from ckptreg._errors import CheckpointError, CorruptCheckpointError, NotFoundError
 from ckptreg._formats.contents import Contents
-from ckptreg._formats.pretrained import SHARD, is_index
+from ckptreg._formats.pretrained import SHARD, is_index, shard_of_each_key
 from ckptreg._formats.sharded import MANIFEST, has_parts
 from ckptreg._formats.shared import FOLDER as SHARED
 from ckptreg._run.catalog import SET_ASIDE
@@ -35,7 +35,6 @@ from ckptreg._storage.store import Item, Store
 from ckptreg.tools._folders import (
     has_checkpoint_name,
     in_natural_order,
-    shards_in,
     starts_as_checkpoint,
 )
 from ckptreg.tools._runs import open_run, size_of
@@ -67,14 +66,21 @@ class Verification:
 
 
 class _Job(NamedTuple):
+    """One checkpoint to check.
+
+    Attributes:
+        folder: The folder to list again if a live writer takes the checkpoint away.
+        outcome: The result, where that is known without reading the checkpoint.
+    """
+
     source: str
-    size: int
-    run: str | None = None  # The folder to look at again, if a writer takes the file away.
-    outcome: Verification | None = None  # Where that is known without reading the file.
+    size: int = 0
+    folder: str | None = None
+    outcome: Verification | None = None
 
 
 def _settled(source: str, status: Status, problem: str | None = None) -> _Job:
-    return _Job(source, 0, None, Verification(scrub(source), status, problem))
+    return _Job(source, outcome=Verification(scrub(source), status, problem))
 
 
 def verify(
@@ -122,22 +128,26 @@ def verify_with_progress(
         if result := job.outcome or _check(job, storage_options, advance, shared, finite=finite):
             results.append(result)
         else:
-            jobs += _in_its_place(job, jobs, storage_options)
+            jobs += _replacements(job, jobs, storage_options)
         advance(max(end - done, 0))
     return results
 
 
 def _jobs(source: str, options: StorageOptions) -> list[_Job]:
     if not is_on_hub(source) and is_folder(source, options):
-        jobs = list(_in_folder(source, options))
-        if not _checks_any(jobs):
-            raise NotFoundError(f"{source} has no checkpoints in it that ckptreg can check.")
-        return jobs
+        store = store_at(source, options)
+        if MANIFEST in (items := store.list()) or has_parts(items):
+            return [_Job(source, sum(store.walk().values()))]
+        if jobs := _in_folder(source, options):
+            return jobs
+        raise NotFoundError(f"{source} has no checkpoints in it that ckptreg can check.")
     files = [source]
     if _is_index(source):
         store, index = split(source, options)
-        with suppress(CorruptCheckpointError):  # The index's own job reports that.
-            files += [source.removesuffix(index) + shard for shard in shards_in(store, index)]
+        # If the index is damaged, its own job reports that.
+        with suppress(CorruptCheckpointError), closing(store.open(index)) as blob:
+            shards = dict.fromkeys(shard_of_each_key(blob).values())
+            files += [source.removesuffix(index) + shard for shard in shards]
     return [_Job(file, os.path.getsize(file) if os.path.isfile(file) else 0) for file in files]
 
 
@@ -145,45 +155,41 @@ def _is_index(source: str) -> bool:
     return is_index(source) and not (is_download(source) or is_on_hub(source))
 
 
-def _checks_any(jobs: list[_Job]) -> bool:
-    return any(not job.outcome or job.outcome.status != "skipped" for job in jobs)
-
-
-def _in_folder(folder: str, options: StorageOptions) -> Iterator[_Job]:
-    store = store_at(folder, options)
+def _in_folder(folder: str, options: StorageOptions) -> list[_Job]:
+    """The jobs for all that is in and below a folder, or none if all of them would be skipped."""
+    store, jobs = store_at(folder, options), []
     items = store.list()
-    if MANIFEST in items or has_parts(items):
-        yield _Job(folder, sum(store.walk().values()))
-        return
     ours = INDEX in items or any(i.folder and has_checkpoint_name(n) for n, i in items.items())
     run = open_run(folder, (), options) if ours or has_trainers_folders(store, items) else None
     for name in sorted(items, key=in_natural_order):
         item, path = items[name], f"{folder.rstrip('/')}/{name}"
         if name.startswith(".") or item.target in items or (run and name in run.scan.leftovers):
             continue
-        if (
-            name == SHARED and item.folder
-        ):  # Its files are checked with the checkpoints that need them.
-            continue
+        if name == SHARED and item.folder:
+            continue  # Its files are checked with the checkpoints that need them.
         in_run = bool(run and INDEX in items and run.policy.layout.match(name))
         try:
-            if in_run or (not item.folder and _is_checkpoint(store, name, item)):
-                yield _Job(path, size_of(store, name, item), None if item.target else folder)
+            if in_run or _is_checkpoint(store, name, item):
+                jobs.append(_Job(path, size_of(store, name, item), None if item.target else folder))
             elif item.folder:
                 # The Trainer's folder may be unfinished although each file in it is sound.
                 if run and (file := run.catalog.files.get(name)) and file.damage:
-                    yield _settled(path, "damaged", file.damage)
-                yield from _in_subfolder(store, name, item, path, options)
+                    jobs.append(_settled(path, "damaged", file.damage))
+                jobs += _in_subfolder(name, item, path, options)
             else:
-                yield _settled(path, "skipped")
+                jobs.append(_settled(path, "skipped"))
         except NotFoundError:  # A live writer has removed it since the listing.
             continue
         except CheckpointError as error:
-            yield _settled(path, "unreadable", str(error))
-    yield from _shards_without_index(folder, items)
+            jobs.append(_settled(path, "unreadable", str(error)))
+    jobs += _shards_without_index(folder, items)
+    return [] if all(job.outcome and job.outcome.status == "skipped" for job in jobs) else jobs
 
 
 def _is_checkpoint(store: Store, name: str, item: Item) -> bool:
+    if item.folder:
+        inside = {} if name == SET_ASIDE else store.list(name)
+        return has_parts(inside) or (MANIFEST in inside and not item.target)
     if has_checkpoint_name(name) or is_index(name):
         return True
     # A pipe or a socket has no size, and opening one could wait for ever.
@@ -191,19 +197,14 @@ def _is_checkpoint(store: Store, name: str, item: Item) -> bool:
     return worth_opening and not name.endswith(".distcp") and starts_as_checkpoint(store, name)
 
 
-def _in_subfolder(
-    store: Store, name: str, item: Item, path: str, options: StorageOptions
-) -> list[_Job]:
+def _in_subfolder(name: str, item: Item, path: str, options: StorageOptions) -> list[_Job]:
     if name == SET_ASIDE:
         return [_settled(path, "skipped", "It is no part of the run. Name it to check it.")]
-    sharded = has_parts(store.list(name))
-    if item.target and not sharded:  # It could lead in a circle.
+    if item.target:  # It could lead in a circle.
         return [_settled(path, "skipped", "It is a link to a folder. Name it to check it.")]
-    if _checks_any(jobs := list(_in_folder(path, options))):
-        # A live writer may replace a sharded checkpoint, which is then looked for in its run again.
-        run = None if item.target else path.rpartition("/")[0]
-        return [job._replace(run=run) if job.source == path else job for job in jobs]
-    return [_settled(path, "skipped", "No checkpoint was found in it.")]
+    return _in_folder(path, options) or [
+        _settled(path, "skipped", "No checkpoint was found in it.")
+    ]
 
 
 def _shards_without_index(folder: str, items: Mapping[str, Item]) -> Iterator[_Job]:
@@ -218,15 +219,15 @@ def _shards_without_index(folder: str, items: Mapping[str, Item]) -> Iterator[_J
             yield _settled(path, "unreadable", problem)
 
 
-def _in_its_place(missed: _Job, known: list[_Job], options: StorageOptions) -> list[_Job]:
-    """What the run has gained since it was listed, and a last try of a name that is still there."""
-    assert missed.run is not None
-    last_try, others = missed._replace(run=None), {job.source for job in known} - {missed.source}
+def _replacements(gone: _Job, known: list[_Job], options: StorageOptions) -> list[_Job]:
+    """The jobs for what a folder has gained since it was listed, and a last try of ``gone``."""
+    assert gone.folder is not None
+    last_try, others = gone._replace(folder=None), {job.source for job in known} - {gone.source}
     try:
-        new = [job for job in _jobs(missed.run, options) if job.source not in others]
+        new = [job for job in _jobs(gone.folder, options) if job.source not in others]
     except CheckpointError:
-        return [last_try]  # Which reports it.
-    return [last_try if job.source == missed.source else job for job in new]
+        return [last_try]  # That will fail too, and so report the error.
+    return [last_try if job.source == gone.source else job for job in new]
 
 
 def _check(
@@ -237,6 +238,7 @@ def _check(
     *,
     finite: bool,
 ) -> Verification | None:
+    """A job's outcome, or None if a live writer has removed its checkpoint since the listing."""
     path = scrub(job.source)
     try:
         if _is_index(job.source):
@@ -252,8 +254,8 @@ def _check(
 
                 counts = non_finite(contents) | _non_finite_in_files(job.source, contents, options)
     except CheckpointError as error:
-        if job.run and isinstance(error, NotFoundError):
-            return None  # A live run has pruned or replaced it since the listing.
+        if job.folder and isinstance(error, NotFoundError):
+            return None
         damaged = isinstance(error, CorruptCheckpointError)
         return Verification(path, "damaged" if damaged else "unreadable", str(error))
     if counts:
@@ -275,22 +277,9 @@ def _non_finite_in_files(source: str, folder: Contents, options: StorageOptions)
 
 def _check_index(source: str, options: StorageOptions) -> None:
     """Raise unless each shard that an index lists is there, with the keys that it promises."""
-    store, index = split(source, options)
-    faults = []
-    for shard, keys in shards_in(store, index).items():
-        try:
-            with open_in(store, shard, folder=False) as contents:
-                held = contents.data if isinstance(contents.data, dict) else {}
-        except NotFoundError:
-            faults.append(f"{shard} is missing")
-        except CorruptCheckpointError:
-            faults.append(f"{shard} is damaged")
-        else:
-            if absent := sorted(keys - held.keys()):
-                faults.append(f"{shard} lacks {listing(absent, 3)}")
-    if faults:
+    try:
+        open_source(source, options).close()
+    except NotFoundError as error:
+        store, index = split(source, options)
         store.read(index)  # If a live writer has removed the whole folder, this says so.
-        more = f", and {len(faults) - 4} more of its shards are at fault" if faults[4:] else ""
-        raise CorruptCheckpointError(
-            f"{store.locate(index)} lists a model that is not whole: {'; '.join(faults[:4])}{more}."
-        )
+        raise CorruptCheckpointError(str(error)) from error

@@ -76,8 +76,8 @@ def test_verify_finds_a_bin_that_never_arrived(content):
 
 
 FAULTS = {
-    "is missing": lambda: os.remove(f"out/{TWO}"),
-    "is damaged": lambda: os.truncate(f"out/{TWO}", 20),
+    "shards that are missing": lambda: os.remove(f"out/{TWO}"),
+    "cannot be read": lambda: os.truncate(f"out/{TWO}", 20),
     "lacks 'b'": lambda: save_file({"c": torch.ones(1)}, f"out/{TWO}"),
     "does not hold a JSON object": lambda: os.truncate(f"out/{INDEX}", 20),
     "outside its folder": lambda: put(f"out/{INDEX}", b'{"weight_map": {"a": "../a.bin"}}'),
