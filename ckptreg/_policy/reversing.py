@@ -41,17 +41,6 @@ def reversed_plugins(plugins: Iterable[PluginSpec]) -> list[object]:
     return result
 
 
-def reverse_weights(
-    weights: Mapping[str, Any],
-    plugins: Iterable[PluginSpec],
-    target: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """The weights that ``plugins`` would turn into these. ``target`` has the original shapes."""
-    edited = Weights(weights)
-    Plugins(reversed_plugins(plugins)).remap(edited, target or {}, "init")
-    return dict(edited)
-
-
 class ReversedRename:
     """Give each key the name that a list of rename rules would have turned into it."""
 

@@ -10,7 +10,7 @@ from torch import nn
 import ckptreg
 from ckptreg import tools
 from ckptreg._cli import main
-from ckptreg._policy.reversing import reverse_weights
+from support.reversing import reverse_weights
 from support.schemes import SCHEMES, weights
 
 

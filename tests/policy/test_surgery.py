@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import ckptreg
-from ckptreg._policy.reversing import reverse_weights
+from support.reversing import reverse_weights
 
 SPLIT = {"type": "split", "pattern": r"^(\d+)\.in_proj_", "into": [rf"\1.{p}." for p in "qkv"]}
 CONCAT = {"type": "concat", "parts": [rf"^(\d+)\.{p}\." for p in "qkv"], "into": r"\1.in_proj_"}
