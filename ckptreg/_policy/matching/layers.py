@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import TypeVar
 
 from ckptreg._policy.matching.words import Words, role_of, words_of
 
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]
 
@@ -79,29 +82,29 @@ class Stack:
 
 
 class Side:
-    """A state dict's ``stacks``, from which the layers outside some of them can be had."""
+    """The source's or the target's tensors, grouped into ``stacks`` of blocks of layers."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes, self._modules = shapes, _modules(shapes)
         matrices = [p for p, keys in self._modules.items() if len(shapes[_main(keys)]) > 1]
         blocks = _blocks(matrices)
-        self._homes = {
+        self._block_of = {
             path: next((parent for parent in _parents(path) if parent in blocks), "")
             for path in self._modules
         }
-        members: dict[str, list[str]] = defaultdict(list)
-        for path, home in self._homes.items():
-            members[home].append(path)
-        stacks: dict[str, list[Block]] = defaultdict(list)
-        for path in sorted(blocks, key=numbers):
-            stacks[template(path)].append(Block(path, self._layers(members[path], path)))
-        self.stacks = [Stack(name, stacks[name], words_of(name)) for name in sorted(stacks)]
+        members = grouped(self._modules, self._block_of.__getitem__)
+        self.stacks = [
+            Stack(name, [self._block(path, members[path]) for path in paths], words_of(name))
+            for name, paths in sorted(grouped(sorted(blocks, key=numbers), template).items())
+        ]
 
     def outside(self, stacks: Iterable[Stack]) -> Block:
+        """All the layers that are in none of these stacks, as one block with no path."""
         inside = {block.path for stack in stacks for block in stack.blocks}
-        return Block("", self._layers([p for p in self._homes if self._homes[p] not in inside], ""))
+        return self._block("", [p for p in self._modules if self._block_of[p] not in inside])
 
-    def _layers(self, paths: list[str], block: str) -> list[Layer]:
+    def _block(self, block: str, paths: list[str]) -> Block:
+        """The block at the path ``block``, with a layer for the module at each of ``paths``."""
         shapes = {
             path: {leaf: self._shapes[key] for leaf, key in self._modules[path].items()}
             for path in paths
@@ -128,10 +131,10 @@ class Side:
                 words |= words_of(name)
             tensors = {leaf: (key,) for leaf, key in keys.items()}
             layers.append(Layer(name, tensors, own, axes, words, role_of(name)))
-        return _with_sandwich_roles(layers) if block else layers
+        return Block(block, _with_sandwich_roles(layers) if block else layers)
 
     def _feed_a_gated_unit(self, stem: str) -> bool:
-        """Of w1, w2 and w3, the outer two do if they alone are alike. Some number them in turn."""
+        """Whether w1 and w3 are the gate and the up projection, as they are if only w2 differs."""
         keys = (self._modules.get(stem + number, {}).get("weight", "") for number in "123")
         first, second, third = map(self._shapes.get, keys)
         return first == third != second
@@ -152,7 +155,15 @@ def _with_sandwich_roles(layers: list[Layer]) -> list[Layer]:
     return [replace(layer, role="sandwich") if layer in late else layer for layer in layers]
 
 
+def grouped(items: Iterable[Item], by: Callable[[Item], Key]) -> defaultdict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[by(item)].append(item)
+    return groups
+
+
 def template(name: str) -> str:
+    """A name with ``#`` in place of each number."""
     return _NUMBER.sub("#", name)
 
 
@@ -215,6 +226,7 @@ def _modules(shapes: Shapes) -> dict[str, dict[str, str]]:
 
 
 def _main(keys: Mapping[str, str]) -> str:
+    """The key of a module's weight or, if it has none, of another of its tensors."""
     return keys.get("weight") or keys[min(keys)]
 
 
@@ -264,6 +276,7 @@ def _is_input_first(shapes: Shapes) -> bool | None:
 def _axes(
     path: str, keys: Mapping[str, str], shapes: Shapes, ways: set[bool | None]
 ) -> Shape | None:
+    """A layer's ``axes``. ``ways`` has what ``_is_input_first`` says of its neighbours."""
     key, shape = keys.get("weight", ""), shapes.get("weight", ())
     same = tuple(range(len(shape)))
     if key.endswith("kernel") and len(shape) > 1:  # Keras and Flax: (..., in, out).

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeVar
@@ -21,6 +21,7 @@ from ckptreg._policy.matching.layers import (
     Side,
     Stack,
     fusions,
+    grouped,
     numbers,
     template,
 )
@@ -66,7 +67,7 @@ class Pairing:
         self.links = [link for scope in scopes for link in scope.links]
         used = {key for link in self.links for key in link.sources}
         filled = {key for link in self.links for key in link.targets}
-        # A load takes these whatever is proposed.
+        # A load takes a tensor of the same name and shape, whatever is proposed.
         same = (key for key in target if source.get(key) == target[key])
         self.links += [Link((key,), (key,)) for key in same if not (key in used or key in filled)]
         self.candidates = {key: found for scope in scopes for key, found in scope.candidates()}
@@ -127,6 +128,7 @@ def _widths(block: Block) -> set[Shape]:
 
 
 def _overlap(a: Block, b: Block) -> bool:
+    """Whether most of the smaller block's layers have a shape that the other has too."""
     first, second = (Counter(layer.shape for layer in block.layers) for block in (a, b))
     return 2 * (first & second).total() > min(first.total(), second.total())
 
@@ -172,8 +174,7 @@ class _Scope:
         roots = [] if stacks is None else stacks or [(_root(theirs), _root(ours))]
         self._prefixes = [*(_differing_start(*names) for names in roots), ("", "")]
         # The words above a whole model, such as `backbone`, say nothing about one of its layers.
-        self._idle = frozenset().union(*(words_of(name) for names in roots for name in names))
-        self._used: tuple[set[str], set[str]] = set(), set()
+        self._root_words = frozenset().union(*(words_of(name) for names in roots for name in names))
         self.links: list[Link] = []
         self._pairs: Pairs = []
         # The surest step comes first, and each success starts the steps again.
@@ -186,12 +187,11 @@ class _Scope:
             pass
         if stacks is None and self._is_transposed():
             self.links = [link for link in self.links if link.sources[0] not in _matrices(theirs)]
-            self._used[0].difference_update(_matrices(theirs))
-            self._used[1].difference_update(_matrices(ours))
             self._theirs, self._ours = theirs.layers, ours.layers
         self._link_other_sizes()
 
     def _each_kind(self, step: Callable[[list[Family], list[Family]], Pairs]) -> Pairs:
+        """The pairs that a step finds among the layers that are left, one kind at a time."""
         theirs, ours = _families(self._theirs), _families(self._ours)
         pairs: Pairs = []
         for kind in filter(theirs.__contains__, ours):
@@ -200,6 +200,7 @@ class _Scope:
         return pairs
 
     def _by_name(self, theirs: list[Family], ours: list[Family]) -> Pairs:
+        """The layers whose names are the same, but for their numbers and the model's prefix."""
         named = {template(family[0].name): family for family in ours}
         for old, new in self._prefixes:
             pairs = []
@@ -215,7 +216,8 @@ class _Scope:
         return []
 
     def _by_words(self, theirs: list[Family], ours: list[Family]) -> Pairs:
-        first, second = (_grouped(side, lambda f: f[0].words) for side in (theirs, ours))
+        """The layers whose names mean the same, where no other name means that."""
+        first, second = (grouped(side, lambda f: f[0].words) for side in (theirs, ours))
         # A plain `norm` is the last one, unless it stands beside a `final_norm`.
         last = [any(f[0].words & {"late", "out"} for f in side) for side in (theirs, ours)]
         if self._stacks is not None and last[0] != last[1]:
@@ -224,20 +226,21 @@ class _Scope:
         return [pair for words in alone for pair in _zipped(first[words][0], second[words][0])]
 
     def _by_turn(self, theirs: list[Family], ours: list[Family]) -> Pairs:
-        """Such as norm1 and norm2 with the norms before the attention and before the MLP."""
+        """The layers that run in the same order, as norm1 and norm2 do with ln_attn and ln_mlp."""
         if len(theirs) == len(ours) == 1:
             return []
         pairs = _zipped(_in_turn(theirs), _in_turn(ours))
         return [] if any(opposed(a.words, b.words) for a, b in pairs) else pairs
 
     def _by_shared_words(self, theirs: list[Family], ours: list[Family]) -> Pairs:
+        """The layers whose names share more words with each other than with any rival."""
         found = _each_others_best(theirs, ours, _shared_words)
         return [pair for a, b in found if self._agree(a[0], b[0]) for pair in _zipped(a, b)]
 
     def _by_neighbour(self, theirs: list[Family], ours: list[Family]) -> Pairs:
         """A norm that shares its parent with just one other layer goes where that went."""
         first, second = (
-            _grouped((x for family in side for x in family if "norm" in x.words), _parent)
+            grouped((x for family in side for x in family if "norm" in x.words), _parent)
             for side in (theirs, ours)
         )
         sizes = [Counter(_parent(pair[side]) for pair in self._pairs) for side in (0, 1)]
@@ -252,17 +255,17 @@ class _Scope:
 
     def _agree(self, a: Layer, b: Layer) -> bool:
         """Whether the words in two names show that they are the same layer."""
-        shared = a.words & b.words - self._idle
+        shared = a.words & b.words - self._root_words
         if shared - {"norm"}:
             return not self._differ(a, b)
-        unshared = (a.words ^ b.words) - self._idle
+        unshared = (a.words ^ b.words) - self._root_words
         # A layer norm with a bare name is usually the last one, and a batch norm the stem's.
         places = PLACES if "mean" in a.keys else PLACES - {"embed", "early"}
         return unshared <= places if shared else not unshared
 
     def _differ(self, a: Layer, b: Layer) -> bool:
         """Whether each name says something that the other does not."""
-        own = [x.words - y.words - self._idle - PLACES for x, y in ((a, b), (b, a))]
+        own = [x.words - y.words - self._root_words - PLACES for x, y in ((a, b), (b, a))]
         # Heads for different tasks often have one shape, so any further word tells them apart.
         return any(own) if "head" in a.words & b.words else all(own) and not a.role
 
@@ -291,36 +294,31 @@ class _Scope:
         return [(a, b) for a, b in oblong if self._stacks is None or not self._differ(a, b)]
 
     def _take(self, pairs: Pairs) -> bool:
-        before = len(self.links)
+        """Link the tensors of these pairs of layers, and say whether there were any."""
+        used, filled = set[str](), set[str]()
         for a, b in pairs:
             # A projection takes part both by itself and in a fusion, but is used only once.
-            if self._used[0].isdisjoint(a.keys[a.main]) and self._used[1].isdisjoint(
-                b.keys[b.main]
-            ):
+            if used.isdisjoint(a.keys[a.main]) and filled.isdisjoint(b.keys[b.main]):
                 self._pairs.append((a, b))
                 for leaf in a.keys:
                     if a.shapes[leaf] == b.shapes.get(leaf):
-                        self._link(a, b, leaf)
-        if len(self.links) == before:
-            return False
-        self._theirs = list(_remainders(self._theirs, self._used[0]))
-        self._ours = list(_remainders(self._ours, self._used[1]))
-        return True
+                        self.links += self._links(a, b, leaf)
+                        used.update(a.keys[leaf])
+                        filled.update(b.keys[leaf])
+        self._theirs = list(_remainders(self._theirs, used))
+        self._ours = list(_remainders(self._ours, filled))
+        return bool(used)
 
-    def _link(self, a: Layer, b: Layer, leaf: str) -> None:
+    def _links(self, a: Layer, b: Layer, leaf: str) -> list[Link]:
         sources, targets, dim, axes = a.keys[leaf], b.keys[leaf], 0, None
         if leaf == "weight" and a.axes and b.axes:
             dim = a.axes[0]
             if a.axes != b.axes:
                 axes = tuple(a.axes[b.axes.index(axis)] for axis in range(len(b.axes)))
-        link = Link(sources, targets, self._blocks, dim, axes)
-        if len(sources) == len(targets):
-            pairs = zip(sources, targets, strict=True)
-            self.links += [replace(link, sources=(old,), targets=(new,)) for old, new in pairs]
-        else:
-            self.links.append(link)
-        self._used[0].update(sources)
-        self._used[1].update(targets)
+        if len(sources) != len(targets):  # They are to be joined, or it is to be cut.
+            return [Link(sources, targets, self._blocks, dim, axes)]
+        pairs = zip(sources, targets, strict=True)
+        return [Link((old,), (new,), self._blocks, dim, axes) for old, new in pairs]
 
     def _is_transposed(self) -> bool:
         """Whether the leftovers show that one side stores matrices the other way round.
@@ -372,17 +370,11 @@ class _Scope:
         yield from ((link.targets[0], link.sources) for link in self.links if not link.fits)
 
 
-def _grouped(items: Iterable[Item], by: Callable[[Item], Hashable]) -> dict[Hashable, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[by(item)].append(item)
-    return groups
-
-
-def _families(layers: list[Layer]) -> dict[Hashable, list[Family]]:
+def _families(layers: list[Layer]) -> Mapping[tuple[object, ...], list[Family]]:
+    """The layers in their families, and those by their kind."""
     ordered = sorted(layers, key=lambda layer: numbers(layer.name))
-    families = _grouped(ordered, lambda layer: (layer.kind, template(layer.name), layer.words))
-    return _grouped(map(tuple, families.values()), lambda family: family[0].kind)
+    families = grouped(ordered, lambda layer: (layer.kind, template(layer.name), layer.words))
+    return grouped(map(tuple, families.values()), lambda family: family[0].kind)
 
 
 def _parent(layer: Layer) -> str:
@@ -390,6 +382,7 @@ def _parent(layer: Layer) -> str:
 
 
 def _zipped(theirs: Family, ours: Family) -> Pairs:
+    """Two families paired in order, or nothing if that order cannot be trusted."""
     if len(theirs) != len(ours):
         return []
     if _side_by_side(theirs) and list(map(_own_name, theirs)) != list(map(_own_name, ours)):
@@ -431,6 +424,7 @@ def _numbered_apart(theirs: list[Family], ours: list[Family]) -> set[Layer]:
 
 
 def _shared_words(theirs: Family, ours: Family) -> Words | None:
+    """The words in both names, or None if the names rule out a pair."""
     a, b = theirs[0].words, ours[0].words
     return None if opposed(a, b) else a & b
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
-from ckptreg._policy.matching.layers import Shape, Shapes
+from ckptreg._policy.matching.layers import Shapes, grouped
 from ckptreg._policy.matching.pairing import Link
 from ckptreg._policy.patterns import as_replacement, inverted
 
@@ -61,6 +61,7 @@ class _Renames:
         self._move(final)
 
     def _move(self, wanted: Mapping[str, str]) -> None:
+        """Add rules until each of these source keys has the name that is wanted for it."""
         while left := [key for key, name in self.names.items() if wanted.get(key, name) != name]:
             before = len(self.rules)
             for key in left:
@@ -73,6 +74,7 @@ class _Renames:
                 self._move(blockers)
 
     def _add_best_rule(self, key: str, wanted: Mapping[str, str]) -> None:
+        """Of the harmless rules that rename this key, add the one that serves the most keys."""
         owners = {name: owner for owner, name in self.names.items()}
         best: tuple[int, str, str, dict[str, str]] | None = None
         for (pattern,), (new,) in _generalized([self.names[key]], [wanted[key]]):
@@ -96,6 +98,7 @@ class _Renames:
             self.names.update(best[3])
 
     def _may_move(self, key: str, name: str, wanted: Mapping[str, str]) -> bool:
+        """Whether a key may get this name: it is the wanted one, or no load would take it."""
         if key in wanted:
             return name == wanted[key]
         if name not in self._target:
@@ -143,6 +146,7 @@ def _text(parts: list[str], groups: Sequence[int], escape: Callable[[str], str],
 def _surgery(
     links: list[Link], names: Mapping[str, str], source: Shapes, target: Shapes
 ) -> Iterator[Plugin]:
+    """The ``concat`` and ``split`` plugins. ``names`` are the source's keys after the rename."""
     left = {
         tuple(names[key] for key in link.sources): link
         for link in links
@@ -180,7 +184,7 @@ def _surgery(
 
 
 def _options(link: Link, source: Shapes, target: Shapes) -> Plugin:
-    """``dim`` is None for a bias, which any ``dim`` suits."""
+    """The options that join or cut a link's tensors. A bias suits any ``dim``, so has None."""
     if link.sources[1:]:
         lengths = [source[key][link.dim] for key in link.sources]
     else:
@@ -193,15 +197,14 @@ def _options(link: Link, source: Shapes, target: Shapes) -> Plugin:
 
 
 def _permutes(links: list[Link]) -> Iterator[Plugin]:
-    alike: dict[str, dict[str, Shape | None]] = defaultdict(dict)
-    for link in links:
-        for key in link.targets:
-            alike[r"\d+".join(map(re.escape, _NUMBER.split(key)[::2]))][key] = link.axes
+    """A ``permute`` for each order of axes. A pattern covers all blocks, if they are alike."""
+    axes_of = {key: link.axes for link in links for key in link.targets}
+    alike = grouped(axes_of, lambda key: r"\d+".join(map(re.escape, _NUMBER.split(key)[::2])))
     patterns = defaultdict(list)
     for pattern, keys in alike.items():
-        uniform = len(set(keys.values())) == 1
-        for key, axes in keys.items():
-            if axes:
+        uniform = len({axes_of[key] for key in keys}) == 1
+        for key in keys:
+            if axes := axes_of[key]:
                 patterns[axes].append(f"^{pattern if uniform else re.escape(key)}$")
     for axes, found in patterns.items():
         yield {"type": "permute", "patterns": list(dict.fromkeys(found)), "axes": list(axes)}
