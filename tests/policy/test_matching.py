@@ -234,3 +234,8 @@ def test_advice_survives_lazy_layers_and_tensors_that_only_seem_to_fit():
     source = {"a.weight": torch.eye(2).to_sparse(), "spare": torch.ones(9)}
     with pytest.raises(ckptreg.MismatchError, match="sparse"):
         ckptreg.load_weights(model, source)
+
+
+def test_projections_are_no_candidates_for_an_unrelated_tensor_of_one_element():
+    found = tools.match({"attn.q.weight": torch.ones(4, 4)}, {"temperature": torch.ones(1)})
+    assert found.unresolved == {"temperature": ()}

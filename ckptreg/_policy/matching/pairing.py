@@ -353,20 +353,18 @@ class _Scope:
 
     def candidates(self) -> Iterator[tuple[str, tuple[str, ...]]]:
         """For each target key that is left, the source keys that might belong there."""
-
-        def traits(layer: Layer, leaf: str) -> list[Hashable]:
-            return [(leaf, *sorted(layer.shapes[leaf])), (leaf, bool(layer.role) or None)]
-
-        spare: dict[Hashable, list[str]] = defaultdict(list)
+        by_shape: dict[Hashable, list[str]] = defaultdict(list)
+        projections: dict[str, list[str]] = defaultdict(list)
         for layer in self._theirs:
             for leaf, keys in layer.keys.items():
-                for trait in traits(layer, leaf)[: 2 if layer.role else 1]:
-                    spare[trait] += keys
+                by_shape[(leaf, *sorted(layer.shapes[leaf]))] += keys
+                projections[leaf] += keys if layer.role else ()
         for layer in self._ours:
             for leaf, keys in layer.keys.items():
-                by_shape, by_role = (spare.get(trait, []) for trait in traits(layer, leaf))
-                found = dict.fromkeys((by_shape or by_role)[:_MAX_CANDIDATES])
-                yield from ((key, tuple(found)) for key in keys)
+                found = by_shape[(leaf, *sorted(layer.shapes[leaf]))]
+                if layer.role and not found:  # Attention's projections may be fused in other ways.
+                    found = projections[leaf]
+                yield from ((key, tuple(dict.fromkeys(found[:_MAX_CANDIDATES]))) for key in keys)
         yield from ((link.targets[0], link.sources) for link in self.links if not link.fits)
 
 
