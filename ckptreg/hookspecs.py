@@ -54,14 +54,14 @@ def on_resume(payload: Mapping[str, Any], plan: ResumePlan) -> None:
 
 @_hookspec
 def after_save(checkpoint: Checkpoint, history: History) -> None:
-    """Learn that a checkpoint is durable, and again if a late score makes it the best."""
+    """Called once a checkpoint is safely stored, and again if a late score makes it the best."""
 
 
 @_hookspec
 def after_score(checkpoint: Checkpoint, metrics: Mapping[str, float], history: History) -> None:
-    """Learn that a checkpoint has been given these scores since its save."""
+    """Called when a checkpoint has been given these scores after its save."""
 
 
 @_hookspec
 def after_delete(checkpoint: Checkpoint, history: History) -> None:
-    """Learn that a checkpoint has left the run: it was deleted, or set aside in a rollback."""
+    """Called when a checkpoint has left the run: it was deleted, or set aside in a rollback."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,11 +12,10 @@ from ckptreg import tools
 from ckptreg._cli import options
 from ckptreg._cli.terminal import complain, counted, show
 from ckptreg._errors import printable
+from ckptreg._policy.report import key_pattern
 
 if TYPE_CHECKING:
     from ckptreg._policy.matching import Match
-
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @click.command()
@@ -71,7 +69,7 @@ def _policy(found: Match) -> Iterator[str]:
 def _first_of_each_pattern(keys: Iterable[str]) -> Iterator[tuple[str, str]]:
     groups = defaultdict(list)
     for key in keys:
-        groups[_NUMBER.sub("*", key)].append(key)
+        groups[key_pattern(key)].append(key)
     for first, *rest in groups.values():
         yield first, f" (and {len(rest)} like it)" if rest else ""
 

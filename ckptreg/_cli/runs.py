@@ -59,10 +59,10 @@ def ls(metric: tuple[str, ...], follow: bool, as_json: bool, **arguments: Any) -
     if follow:
         _follow(metric, arguments, as_json=as_json)
     found = tools.ls(**arguments)
-    held = _metrics_of(found)
-    if unknown := [name for name in metric if name not in held]:
+    scored = _metrics_of(found)
+    if unknown := [name for name in metric if name not in scored]:
         raise ConfigError(
-            f"The run has no score {unknown[0]!r}. It has: {some(held, 12) or 'none'}."
+            f"The run has no score {unknown[0]!r}. It has: {some(scored, 12) or 'none'}."
         )
     show(found, partial(_listing, metrics=list(metric)), as_json=as_json)
     return 1 if found.damaged else 0
@@ -88,8 +88,8 @@ def _follow(metrics: tuple[str, ...], arguments: dict[str, Any], *, as_json: boo
 
 def _metrics_of(found: Listing) -> list[str]:
     """The metrics that the run has scores for, the tracked ones first."""
-    held = dict.fromkeys(name for scores in found.scores.values() for name in scores)
-    return sorted(held, key=lambda name: name not in found.tracked)
+    scored = dict.fromkeys(name for scores in found.scores.values() for name in scores)
+    return sorted(scored, key=lambda name: name not in found.tracked)
 
 
 def _listing(found: Listing, metrics: list[str]) -> View:

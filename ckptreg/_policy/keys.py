@@ -34,15 +34,15 @@ def _unwrap(
 
     ``real`` has the target's keys in which ``module`` is a submodule's real name.
     """
-    runs = [_run(parts) for parts in below.values()]
-    if cut := min(runs):
-        wanted = max((_run(p[len(at) :]) for p in real if p[: len(at)] == at), default=0)
+    depths = [_wrappings(parts) for parts in below.values()]
+    if cut := min(depths):
+        wanted = max((_wrappings(p[len(at) :]) for p in real if p[: len(at)] == at), default=0)
         sample = next(iter(below.values()))
         if not wanted and ".".join(at + sample[cut:]) not in target:
             # A plugin may yet move these keys to where the target has its real `module`.
             tail = sample[cut - 1 :]
             wanted = any(parts[-len(tail) :] == tail for parts in real)
-        cut = min(cut, max(max(runs) - wanted, 0))
+        cut = min(cut, max(max(depths) - wanted, 0))
     children: dict[str, dict[str, _Parts]] = defaultdict(dict)
     for key, parts in below.items():
         if parts[cut + 1 :]:
@@ -56,8 +56,8 @@ def _unwrap(
             yield from ((key, ".".join((*at, name, *parts))) for key, parts in child.items())
 
 
-def _run(parts: _Parts) -> int:
-    """How many ``module`` segments a key starts with. Its last names a tensor, not a module."""
+def _wrappings(parts: _Parts) -> int:
+    """How many ``module`` segments a key starts with. The last segment names the tensor."""
     return next((i for i, part in enumerate(parts[:-1]) if part != "module"), len(parts[:-1]))
 
 

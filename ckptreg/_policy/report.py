@@ -29,7 +29,6 @@ FILLED: frozenset[Action] = frozenset(
     ["loaded", "renamed", "copied", "transformed", "created", "tied", "upgraded"]
 )
 
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _ROWS_PER_ACTION = 8
 
 
@@ -149,11 +148,11 @@ def report_rows(report: LoadReport) -> list[tuple[str, str, str]]:
     for entry in report.entries:
         if entry.action != "loaded":
             moved = entry.action in FILLED and entry.source not in (None, entry.key)
-            origin = f"from {_NUMBER.sub('*', entry.source or '')}" if moved else None
+            origin = f"from {key_pattern(entry.source or '')}" if moved else None
             note = " ".join(
                 filter(None, [origin, entry.reason, entry.plugin and f"({entry.plugin})"])
             )
-            groups[entry.action][_NUMBER.sub("*", _label(entry)), note].append(_label(entry))
+            groups[entry.action][key_pattern(_label(entry)), note].append(_label(entry))
     rows = []
     for action, group in groups.items():
         items = list(group.items())
@@ -162,6 +161,11 @@ def report_rows(report: LoadReport) -> list[tuple[str, str, str]]:
         if rest := sum(len(keys) for _, keys in items[_ROWS_PER_ACTION:]):
             rows.append((action, f"... and {rest} more", ""))
     return rows + [("skipped", name, why) for name, why in report.skipped.items()]
+
+
+def key_pattern(key: str) -> str:
+    """A key with ``*`` in place of each layer number."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", key)
 
 
 def _label(entry: KeyReport) -> str:

@@ -18,10 +18,10 @@ from ckptreg._run.directory import Directory
 from ckptreg._run.recognising import series_in
 from ckptreg._session.opened import Opened, open_weights
 from ckptreg._storage.sources import Source, StorageOptions
-from ckptreg.tools._folders import outside, warn_if_shard
-from ckptreg.tools._output import Output, place_of
+from ckptreg.tools._folders import other_checkpoints, warn_if_shard
+from ckptreg.tools._output import OutputFile, place_of, refuse_inputs
 from ckptreg.tools._runs import open_run
-from ckptreg.tools._tensors import Stream, place_in_file
+from ckptreg.tools._tensors import StreamingReader, place_in_file
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,12 @@ def average(
         raise ConfigError(
             "Give two files or more, or one run with last= or best= (--last, --best)."
         )
-    out = Output(output, files, overwrite=overwrite, options=storage_options)
+    out = OutputFile(output, files, overwrite=overwrite, options=storage_options)
     total = _Sum()
     for source in files:
         with open_weights(source, storage_options) as file:
             warn_if_shard(file.name)
-            out.refuse_inputs(file.contents.files)
+            refuse_inputs([out.path], file.contents.files)
             if file.header and file.header.mark:
                 warn(f"{file.name} goes into the average, though it is marked: {file.header.mark}")
             total.add(file, key, file.header.id if file.header else place_of(file.name))
@@ -104,11 +104,11 @@ def _files_of_run(
     _check_unnumbered_files(run)
     ranked, what = list(reversed(run.history)), "checkpoints"
     if best is not None:
-        held = {name for checkpoint in run.history for name in checkpoint.metrics}
-        modes = {track.metric: track.mode for track in run.policy.tracks if track.metric in held}
+        scored = {name for checkpoint in run.history for name in checkpoint.metrics}
+        modes = {track.metric: track.mode for track in run.policy.tracks if track.metric in scored}
         metric = metric or next(iter(modes), "")
-        if metric not in held:
-            hint = suggestion(metric, held) if held else "It has no scores; take its last."
+        if metric not in scored:
+            hint = suggestion(metric, scored) if scored else "It has no scores; take its last."
             raise ConfigError(f"Name a score of {where} with metric= (--metric). {hint}")
         if (mode := mode or modes.get(metric)) is None:
             raise ConfigError(f"Say with mode= (--mode) whether the best {metric!r} is max or min.")
@@ -130,7 +130,7 @@ def _check_unnumbered_files(run: Directory) -> None:
         warn(f"These in {where} cannot be read, and are passed over: {listing(damaged)}.")
     if run.catalog.policy:  # The run's own record says which files are its checkpoints.
         return
-    others = outside(run.store, run.scan.items, {*files, *run.catalog.links})
+    others = other_checkpoints(run)
     if series_in(others) or (others and not run.history):
         raise ConfigError(
             f"The checkpoints in {where} are not one series of numbered files: it has "
@@ -168,7 +168,7 @@ class _Sum:
                 "so they cannot be averaged. `ckptreg diff` shows how."
             )
         self.inputs[identity], self._kinds, self._versions = file.name, kinds, weights.versions
-        stream, places, broken = Stream(file.name), dict[object, str](), []
+        stream, places, broken = StreamingReader(file.name), dict[object, str](), []
         for name, stored in weights.values.items():
             value = stream.load(stored)
             if not _has_mean(stored):

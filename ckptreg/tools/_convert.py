@@ -23,11 +23,11 @@ from ckptreg._state.requirements import Requirements
 from ckptreg._state.revive import is_tensor
 from ckptreg._storage.sources import Source, StorageOptions, as_text
 from ckptreg.tools._changed import keep_only_changed
-from ckptreg.tools._export import Export
+from ckptreg.tools._export import OutputFolder
 from ckptreg.tools._folders import has_checkpoint_name, warn_if_shard
 from ckptreg.tools._inspect import inert_classes
-from ckptreg.tools._output import Output, names_a_folder
-from ckptreg.tools._streaming import Streamer, is_dense
+from ckptreg.tools._output import OutputFile, names_a_folder
+from ckptreg.tools._streaming import Preparer, is_dense
 from ckptreg.tools._swap import Swap
 from ckptreg.tools._tensors import dtype_of
 
@@ -127,9 +127,9 @@ def convert(
             with open_weights(target, storage_options) as theirs:
                 inputs, fitted = inputs + theirs.contents.files, theirs.remap()
                 wanted = fitted.load(fitted.values, {})
-        out: Export | Output
+        out: OutputFolder | OutputFile
         if is_folder:
-            out = Export(
+            out = OutputFolder(
                 output,
                 inputs,
                 shard_size=shard_size,
@@ -139,31 +139,31 @@ def convert(
                 options=storage_options,
             )
         else:
-            out = Output(output, inputs, overwrite=overwrite, options=storage_options)
-        is_safetensors = isinstance(out, Export) or out.is_safetensors
+            out = OutputFile(output, inputs, overwrite=overwrite, options=storage_options)
+        is_safetensors = isinstance(out, OutputFolder) or out.is_safetensors
         weights_only |= is_safetensors
-        with closing(Streamer(file.name, contiguous=is_safetensors)) as streamer:
-            file.reviver.reader = streamer.reader
+        with closing(Preparer(file.name, contiguous=is_safetensors)) as preparer:
+            file.reviver.reader = preparer.reader
             data, report, edited, cast, left_out = file.data, None, False, 0, dict[str, str]()
             if policy.by_name or wanted or key or weights_only or dtype:
-                remapped = file.remap(key, policy, wanted, spill=streamer.spill)
+                remapped = file.remap(key, policy, wanted, spill=preparer.spill)
                 report = _report(remapped, wanted, enforce=not dry_run)
                 edited = any(e.plugin for e in (*remapped.dropped, *remapped.origins.values()))
                 if policy.by_name and not edited:
                     warn(f"The plugins changed nothing in {file.name}.")
-                weights, cast = _prepared(remapped, streamer, dtype)
+                weights, cast = _prepared(remapped, preparer, dtype)
                 stored = file.weights(key=key)
                 if weights_only:
                     data = weights
                 elif edited:
-                    data = Swap(stored, weights, left_out, same_keys=False).within(data)
+                    data = Swap(stored, weights, left_out, same_keys=False).applied_to(data)
                 elif cast:  # An averaged model's count stays with its prefix.
                     weights = {**stored, **{remapped.written[k]: v for k, v in weights.items()}}
-                    data = Swap(stored, weights, left_out, same_keys=True).within(data)
-            if isinstance(out, Export):
+                    data = Swap(stored, weights, left_out, same_keys=True).applied_to(data)
+            if isinstance(out, OutputFolder):
                 own_config = contents.adapter_config or contents.config
                 out.choose_config(None if edited else own_config, dtype)
-            out.write(map_leaves(data, streamer.prepare), dry_run=dry_run)
+            out.write(map_leaves(data, preparer.prepare), dry_run=dry_run)
     if left_out and not dry_run:
         warn(f"{out.path} is for a warm start, not a resume: it lacks {', '.join(left_out)}.")
     return Conversion(out.path, not dry_run, report, cast, left_out, inert_classes(data))
@@ -186,7 +186,7 @@ def _without_values(value: Any) -> Any:
 
 
 def _prepared(
-    weights: Remapped, streamer: Streamer, dtype: str | None
+    weights: Remapped, preparer: Preparer, dtype: str | None
 ) -> tuple[dict[str, Any], int]:
     """The state dict to write, with its floating-point tensors in ``dtype``, and their count."""
     state, count = {}, 0
@@ -194,5 +194,5 @@ def _prepared(
         casts = (
             is_tensor(value) and "float" in dtype_of(value) and dtype not in (None, dtype_of(value))
         )
-        state[key], count = streamer.prepare(value, dtype if casts else None, key), count + casts
+        state[key], count = preparer.prepare(value, dtype if casts else None, key), count + casts
     return _torch_private.with_versions(state, weights.versions), count

@@ -17,7 +17,7 @@ from ckptreg._session.opened import open_weights
 from ckptreg._state.objects import without_lazy
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import warn_if_shard
-from ckptreg.tools._tensors import Stream, dense, dtype_of, wide_chunks
+from ckptreg.tools._tensors import StreamingReader, dense, dtype_of, wide_chunks
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def diff(
         old = ours.values
         if ours.count.keys() == theirs.count.keys():
             old, new = old | ours.count, new | theirs.count
-        left, right = Stream(first.name), Stream(second.name)
+        left, right = StreamingReader(first.name), StreamingReader(second.name)
         compared = [_compare(k, left.load(old[k]), right.load(new[k])) for k in old if k in new]
     changed = sorted(filter(None, compared), key=lambda c: (_ORDER[c.kind], -(c.largest or 0)))
     only_a, only_b = tuple(k for k in old if k not in new), tuple(k for k in new if k not in old)

@@ -23,7 +23,7 @@ from ckptreg._run.catalog import File
 from ckptreg._run.directory import Directory
 from ckptreg._run.inbox import INBOX, Message
 from ckptreg._storage.sources import Source, StorageOptions, as_text, store_at
-from ckptreg.tools._runs import locked, may_lock, open_run, plugins_as_in, verify_survivors
+from ckptreg.tools._runs import locked, may_lock, open_run, saved_plugin_state, verify_survivors
 
 # Seconds between two looks at a run. The pause grows while nothing new comes.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
@@ -231,5 +231,5 @@ def _deliver(
     if run.policy.plugins.implements("should_keep"):
         with suppress(DirectoryBusyError), locked(run, take_over=take_over):
             verify_survivors(run)
-    with plugins_as_in(run):
+    with saved_plugin_state(run):
         run.empty_inbox()

@@ -13,14 +13,14 @@ from ckptreg._errors import ConfigError, listing, warn
 from ckptreg._formats import pretrained, safetensors
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._storage.sources import Source, StorageOptions, split, store_at
-from ckptreg._storage.store import TEMPORARY
+from ckptreg._storage.store import TEMPORARY, Store
 from ckptreg.tools._output import TO_OVERWRITE, drain, refuse_inputs
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 _DEFAULT_SHARD_SIZE = "5GB"
 
 
-class Export:
+class OutputFolder:
     """Writes the weights into a folder, and leaves its other files, such as a tokenizer, alone."""
 
     def __init__(
@@ -41,11 +41,7 @@ class Export:
         self._shard_size = _in_bytes(_DEFAULT_SHARD_SIZE if shard_size is None else shard_size)
         self._stem = "adapter_model" if is_adapter else "model"
         self._config_name = pretrained.ADAPTER_CONFIG if is_adapter else pretrained.CONFIG
-        self.config: dict[str, Any] | None = None
-        if config is not None:
-            store, name = split(config, options)
-            with closing(store.open(name)) as blob:
-                self.config = pretrained.read_json(blob)
+        self._config = None if config is None else _read_json(*split(config, options))
         self._existing = self._store.list()
         ours = re.compile(rf"{self._stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
         self._old = sorted(filter(ours.fullmatch, self._existing))
@@ -55,13 +51,13 @@ class Export:
 
     def choose_config(self, of_source: dict[str, Any] | None, dtype: str | None) -> None:
         """Take the source's config if there is no other, and have it name the weights' dtype."""
-        if self.config is None and (self._overwrite or self._config_name not in self._existing):
-            self.config = of_source
-        if self.config and dtype:  # `from_pretrained` casts the weights to the config's dtype.
-            self.config = _with_dtype(self.config, dtype)
+        if self._config is None and (self._overwrite or self._config_name not in self._existing):
+            self._config = of_source
+        if self._config and dtype:  # `from_pretrained` casts the weights to the config's dtype.
+            self._config = _with_dtype(self._config, dtype)
 
     def write(self, weights: Mapping[str, Any], *, dry_run: bool) -> None:
-        """A tied tensor is written under each of its keys, since the format has no ties.
+        """Write the folder. A tied tensor goes under each of its keys, as the format has no ties.
 
         Leaving one out would be right only for a model that ties the same keys again.
         """
@@ -82,18 +78,17 @@ class Export:
             self._store.delete(name)
         for name in files if prefix else ():
             self._store.move_file(prefix + name, name)
-        if self.config is None and self._config_name not in self._existing:
+        if self._config is None and self._config_name not in self._existing:
             warn(f"{self.path} has no {self._config_name}. Copy one, or pass config= (--config).")
 
     def _config_file(self) -> dict[str, tuple[Iterable[bytes], int]]:
-        if self.config is None:
+        if self._config is None:
             return {}
-        if self._config_name in self._existing and not self._overwrite:
-            with closing(self._store.open(self._config_name)) as blob:
-                if pretrained.read_json(blob) == self.config:
-                    return {}
+        if self._overwrite or self._config_name not in self._existing:
+            return {self._config_name: _json_file(self._config)}
+        if _read_json(self._store, self._config_name) != self._config:
             raise ConfigError(f"{self.path} has another {self._config_name}. {TO_OVERWRITE}")
-        return {self._config_name: _json_file(self.config)}
+        return {}
 
     def _weight_files(self, weights: Mapping[str, Any]) -> dict[str, tuple[Iterable[bytes], int]]:
         safetensors.check(weights)
@@ -119,13 +114,18 @@ class Export:
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """A model of several parts has a config for each inside its own."""
+    """A config with its dtype replaced, also in the nested configs of the model's parts."""
     inner = {
         k: _with_dtype(v, dtype)
         for k, v in config.items()
         if k.endswith("_config") and isinstance(v, dict) and "model_type" in v
     }
     return config | inner | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+
+
+def _read_json(store: Store, name: str) -> dict[str, Any]:
+    with closing(store.open(name)) as blob:
+        return pretrained.read_json(blob)
 
 
 def _json_file(data: Any) -> tuple[Iterable[bytes], int]:

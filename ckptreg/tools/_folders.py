@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import mimetypes
 import re
-from collections.abc import Container, Mapping
 from contextlib import closing
 
 from ckptreg._errors import StorageError, warn
 from ckptreg._formats.pretrained import SHARD
 from ckptreg._run.catalog import SET_ASIDE
+from ckptreg._run.directory import Directory
 from ckptreg._run.recognising import SUFFIXES
 from ckptreg._storage.store import Item, Store
 
@@ -54,12 +54,13 @@ def warn_if_shard(path: str) -> None:
         )
 
 
-def outside(store: Store, items: Mapping[str, Item], known: Container[str]) -> tuple[str, ...]:
-    """The checkpoint files besides the ``known`` ones, and with a slash the folders with any."""
+def other_checkpoints(run: Directory) -> tuple[str, ...]:
+    """The checkpoint files outside a run's layout, and with a slash the folders that hold any."""
+    known = {*run.catalog.files, *run.catalog.links, SET_ASIDE}
     found = [
         f"{name}/" if item.folder else name
-        for name, item in items.items()
-        if name not in known and name != SET_ASIDE and _holds_any(store, name, item, _NESTING)
+        for name, item in run.scan.items.items()
+        if name not in known and _holds_any(run.store, name, item, _NESTING)
     ]
     return tuple(sorted(found, key=in_natural_order))
 

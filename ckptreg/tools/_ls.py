@@ -11,8 +11,8 @@ from ckptreg._policy.specs import PluginSpec
 from ckptreg._run.catalog import SET_ASIDE
 from ckptreg._run.directory import Directory
 from ckptreg._storage.sources import Source, StorageOptions
-from ckptreg.tools._folders import outside
-from ckptreg.tools._runs import open_run, plugins_as_in, shared_size, size_of
+from ckptreg.tools._folders import other_checkpoints
+from ckptreg.tools._runs import open_run, saved_plugin_state, shared_size, size_of
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,8 @@ def ls(
     for link, target in catalog.links.items():
         if target not in items:
             damaged[link] = f"{run.store.locate(link)} is a link to {target}, which is not there."
-    with plugins_as_in(run):
+    with saved_plugin_state(run):
         verdicts = run.verdicts()
-    known = {*catalog.files, *catalog.links}
     return Listing(
         directory=str(run.store.locate()),
         origin=run.policy.origin,
@@ -113,7 +112,7 @@ def ls(
         checkpoints=tuple(map(listed, verdicts)),
         scores={step: scores for step, scores in sorted(catalog.scores.items()) if scores},
         damaged=damaged,
-        others=outside(run.store, items, known),
+        others=other_checkpoints(run),
         set_aside=size_of(run.store, SET_ASIDE, items[SET_ASIDE]) if SET_ASIDE in items else 0,
         shared=shared_size(run.store),
     )

@@ -13,13 +13,13 @@ from ckptreg._formats import safetensors
 from ckptreg._formats.encoding import Encoded
 from ckptreg._state.plain import Flattener
 from ckptreg._storage.sources import Source, StorageOptions, as_text, split
-from ckptreg.tools._streaming import Streamer
+from ckptreg.tools._streaming import Preparer
 
 TO_OVERWRITE = "To replace what is there, pass overwrite=True (--overwrite)."
 
 
-class Output:
-    """Checks the destination at once, so that no work is done for one that will be refused."""
+class OutputFile:
+    """One file to write. It is checked at once, so that no work is done if it will be refused."""
 
     def __init__(
         self, path: Source, inputs: Iterable[Source], *, overwrite: bool, options: StorageOptions
@@ -27,7 +27,7 @@ class Output:
         self._store, self._name = split(path, options)
         self.path = str(self._store.locate(self._name))
         self.is_safetensors = self._name.lower().endswith(".safetensors")
-        self.refuse_inputs(inputs)
+        refuse_inputs([self.path], inputs)
         if names_a_folder(path, options):
             raise ConfigError(
                 f"{self.path} names a folder. Name the file to write, such as "
@@ -36,14 +36,11 @@ class Output:
         if self._name in self._store.list() and not overwrite:
             raise ConfigError(f"{self.path} exists. {TO_OVERWRITE}")
 
-    def refuse_inputs(self, inputs: Iterable[Source]) -> None:
-        refuse_inputs([self.path], inputs)
-
     def write(self, data: Any, *, dry_run: bool = False) -> None:
-        """Write plain data, in which tensors are real ones or what ``Streamer.prepare`` gave."""
+        """Write plain data, in which tensors are real ones or what ``Preparer.prepare`` gave."""
         pieces: Iterable[Any]
         if self.is_safetensors:
-            prepare = Streamer(self.path, contiguous=True).prepare
+            prepare = Preparer(self.path, contiguous=True).prepare
             weights = {key: prepare(value) for key, value in data.items()}
             safetensors.check(weights)
             pieces, size = safetensors.encode(weights)

@@ -13,11 +13,11 @@ from ckptreg._run.directory import Directory
 from ckptreg._run.header import header_of
 from ckptreg._storage.sources import Source, StorageOptions, open_in
 from ckptreg._storage.store import Item
-from ckptreg.tools._folders import outside
+from ckptreg.tools._folders import other_checkpoints
 from ckptreg.tools._runs import (
     locked,
     open_run,
-    plugins_as_in,
+    saved_plugin_state,
     shared_size,
     size_of,
     verify_survivors,
@@ -82,12 +82,12 @@ def prune(
         raise ConfigError(
             "No plugin that deletes checkpoints is listed. Add one, such as keep_last."
         )
-    if not run.history and (others := outside(run.store, run.scan.items, run.catalog.files)):
+    if not run.history and (others := other_checkpoints(run)):
         warn(f"{run.store.locate()} has no numbered checkpoints. {listing(others)} are left alone.")
     if not delete:
-        with plugins_as_in(run):
+        with saved_plugin_state(run):
             return _plan(run, set_aside=set_aside)
-    with locked(run, take_over=take_over), plugins_as_in(run):
+    with locked(run, take_over=take_over), saved_plugin_state(run):
         plan = _plan(run, set_aside=set_aside)
         if plan.deleted:
             verify_survivors(run)

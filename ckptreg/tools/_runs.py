@@ -33,17 +33,20 @@ def open_run(
     adopt: bool = False,
     metrics_to_come: bool = False,
 ) -> Directory:
-    """Open anyone's run directory as a visitor. A plugin's metric must be one that it has."""
+    """Open anyone's run directory as a visitor.
+
+    A plugin's metric must be among the run's, unless there are ``metrics_to_come``.
+    """
     listed = Plugins(plugins)
     run = recognise_run(directory, listed, options)
     store, run.files.adopt, run.files.release_held = run.store, adopt, adopt
     run.files.linked = _linked(store, run.scan.items, run.policy.layout)
     run.files.cautious = not listed.implements("should_keep")
-    held = {metric for scores in run.catalog.scores.values() for metric in scores}
+    known = {metric for scores in run.catalog.scores.values() for metric in scores}
     for track in () if metrics_to_come else listed.tracks():
-        if track.keep and held and track.metric not in held:
+        if track.keep and known and track.metric not in known:
             raise ConfigError(
-                f"{store.locate()} has no score {track.metric!r}. {suggestion(track.metric, held)}"
+                f"{store.locate()} has no score {track.metric!r}. {suggestion(track.metric, known)}"
             )
     return run
 
@@ -58,8 +61,8 @@ def _linked(store: Store, items: Mapping[str, Item], layout: Layout) -> set[str]
 
 
 @contextmanager
-def plugins_as_in(run: Directory) -> Iterator[None]:
-    """For the moment, give each plugin that votes the state that it had at the run's last save."""
+def saved_plugin_state(run: Directory) -> Iterator[None]:
+    """Within the block, each plugin that votes has the state that it had at the last save."""
     stateful = run.policy.plugins.stateful()
     voters = {name: plugin for name, plugin in stateful.items() if hasattr(plugin, "should_keep")}
     with ExitStack() as undo:
@@ -79,7 +82,7 @@ def plugins_as_in(run: Directory) -> Iterator[None]:
 
 
 def may_lock(run: Directory) -> bool:
-    """False at a URL with no lease, where a writer that takes none may be live, and would stop."""
+    """Whether locking is safe. At a URL with no lease, it could stop a writer that takes none."""
     return not is_url(str(run.store.locate())) or LEASE in run.scan.items
 
 

@@ -22,7 +22,7 @@ from ckptreg._formats.stored import (
     TorchValue,
     contiguous_strides,
 )
-from ckptreg.tools._tensors import Stream, dtype_of, place_in_file
+from ckptreg.tools._tensors import StreamingReader, dtype_of, place_in_file
 
 _PIECE = 2**18  # Elements that are cast at a time.
 
@@ -35,14 +35,14 @@ def is_dense(value: Any) -> bool:
     return strided and not (value.is_quantized or value.is_meta)
 
 
-class Streamer:
+class Preparer:
     """Prepares one source's tensors for writing. Close it once they are written.
 
     With ``contiguous``, each record has its elements in row-major order, as safetensors needs.
     """
 
     def __init__(self, name: str, *, contiguous: bool) -> None:
-        self.reader = Stream(name)
+        self.reader = StreamingReader(name)
         self._name, self._contiguous = name, contiguous
         self._prepared: dict[Hashable, tuple[Any, StoredTensor]] = {}
         self._spilled: Blob | None = None

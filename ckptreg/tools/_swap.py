@@ -16,24 +16,30 @@ _EMA = re.compile(r"(^|_)ema($|_)", re.IGNORECASE)
 
 @dataclass
 class Swap:
-    """Puts new weights where the old ones were, and takes out what only fits the old."""
+    """Puts new weights where the old ones were, and takes out what only fits the old.
+
+    Attributes:
+        left_out: It is filled with each entry that is taken out, and the reason.
+        same_keys: Whether the weights were only cast, and so keep the keys that the file has.
+    """
 
     old: Mapping[str, Any]
     new: Mapping[str, Any]
     left_out: dict[str, str]
     same_keys: bool
 
-    def within(self, data: Any, at: str = "") -> Any:
+    def applied_to(self, data: Any, at: str = "") -> Any:
+        """A copy of a checkpoint, or of its entry with the dotted prefix ``at``, after the swap."""
         if self._is_old(data):
             if not self.same_keys:
                 return self.new
-            # Only cast, so any prefix that the file's own scripts expect can stay.
+            # Any prefix that the file's own scripts expect stays.
             weights = dict(zip(data, self.new.values(), strict=True))
             return _torch_private.with_versions(weights, _torch_private.versions(data))
         result = {}
         for key, value in data.items() if isinstance(data, dict) else enumerate(data):
             if _contains(value, self._is_old):
-                result[key] = self.within(value, f"{at}{key}.")
+                result[key] = self.applied_to(value, f"{at}{key}.")
             elif why := self._reason_to_leave_out(key, value):
                 self.left_out[f"{at}{key}"] = why
             else:
@@ -53,7 +59,7 @@ class Swap:
         return None
 
     def _is_old(self, value: Any) -> bool:
-        # By its values, since ``old`` is a copy where a layout's prefix was taken off.
+        # The values are compared, since `old` is a copy if a layout's prefix was taken off.
         same_size = isinstance(value, dict) and len(value) == len(self.old)
         return same_size and all(
             a is b for a, b in zip(value.values(), self.old.values(), strict=True)

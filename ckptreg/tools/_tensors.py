@@ -15,8 +15,8 @@ from ckptreg._run.header import KEY
 _CHUNK = 2**22
 
 
-class Stream(TensorReader):
-    """Reads what it is given, and holds on to nothing but the last tensor's storage."""
+class StreamingReader(TensorReader):
+    """A reader that keeps nothing in memory but the last tensor's storage."""
 
     def build(self, data: Any) -> Any:
         storage = data.storage if isinstance(data, StoredTensor) else None
@@ -53,7 +53,7 @@ def dtype_of(tensor: StoredTensor | torch.Tensor) -> str:
 
 def non_finite(contents: Contents) -> dict[str, int]:
     """How many NaN and Inf values each tensor has, for those that have any."""
-    stream, counts = Stream(contents.name), {}
+    stream, counts = StreamingReader(contents.name), {}
     for path, stored in _tensors(contents.data, ()):
         # Lightning's callbacks start their best scores at infinity.
         if path[:1] == ("callbacks",) and not stored.shape:
