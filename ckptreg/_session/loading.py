@@ -141,8 +141,7 @@ def load_module(
         entry = next((name for name, value in file.entries.items() if value is weights), None)
         load = ModuleLoad(model, weights, file.reviver, registry, requirements, entry=entry)
         load.check(dry_run=dry_run)
-    transaction = Transaction()
-    transaction.modules["model"], transaction.accept = load, accept
+    transaction = Transaction({"model": load}, accept)
     transaction.apply(dry_run=dry_run)
     report = transaction.report()
     if not dry_run:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,14 +18,15 @@ from ckptreg._session.optimizer_load import OptimizerLoad
 from ckptreg._state import divergence, rng, schedules
 from ckptreg._state.casts import check_casts
 from ckptreg._state.edits import Choice
-from ckptreg._state.live import LiveState
+from ckptreg._state.live import LiveState, parameter_names
 from ckptreg._state.modules import ModuleLoad
+from ckptreg._state.objects import copy_of
 from ckptreg._state.optimizers import Name, Naming
-from ckptreg._state.requirements import Requirements
-from ckptreg._state.transaction import Transaction, detached
+from ckptreg._state.requirements import Requirements, first_few
+from ckptreg._state.transaction import Transaction, as_mismatch
+from ckptreg._state.wrappers import Unwrapped
 
 RNG = "rng"
-_MOST_EDITS_LISTED = 12
 
 
 def plan_restoration(
@@ -39,9 +41,6 @@ def plan_restoration(
 ) -> Restoration:
     """Check that a file fits the state, and give the transaction that will load it."""
     restoration = Restoration(file, state, plan, strict=strict)
-    # Asking a loader for its state draws from the generators, both now and in an undo.
-    put_generators_back = partial(rng.restore, rng.capture())
-    restoration.on_undo(put_generators_back)
     try:
         # 1. `remap_keys` edits each module's weights.
         loads, requirements = {}, Requirements("resume", strict)
@@ -61,13 +60,10 @@ def plan_restoration(
             if name not in scheduled and (stored := restoration.state_for(name, value)) is not None:
                 restoration.add_object(name, value, stored)
     finally:
-        put_generators_back()
+        rng.restore(restoration.generators_before)
     # 5. The generators come last, since any of those loads may draw from them.
     if RNG in wanted and RNG in file.mine:
-        generators = file.reviver.reader.load(file.mine[RNG])
-        restoration.add_last(
-            RNG, file.name, partial(rng.restore, generators, state.modules.values())
-        )
+        restoration.generators = file.reviver.reader.load(file.mine[RNG])
     elif RNG in wanted:
         plan.skip(RNG, "the file has no generator state for this process")
     return restoration
@@ -80,12 +76,17 @@ class Restoration(Transaction):
         file: The checkpoint.
         plan: The step to go on with, and the parts of the state that are skipped.
         edits: A sentence for each edited setting that the resume applies.
+        generators: The stored state of the random generators, if they are resumed.
+        generators_before: Their state before the planning. Asking a loader for its state draws
+            from them, so they are put back after the planning and after an undo.
     """
 
     def __init__(self, file: Opened, state: LiveState, plan: ResumePlan, *, strict: bool) -> None:
         super().__init__()
         self.file, self.plan, self._state, self._strict = file, plan, state, strict
         self.edits: list[str] = []
+        self.generators, self.generators_before = None, rng.capture()
+        self._optimizers: list[OptimizerLoad] = []
         self._used = {schedules.POSITION, *(file.entry(name)[0] for name in state.objects)}
 
     def weights_for(self, name: str) -> Mapping[str, Any] | None:
@@ -108,7 +109,7 @@ class Restoration(Transaction):
             return None
         file, is_plugin = self.file, name in self._state.plugins
         stored = file.header.plugins.get(name) if is_plugin and file.header else file.entry(name)[1]
-        live = detached(value.state_dict())
+        live = copy_of(value.state_dict())
         if stored is None and (is_plugin or _is_empty(live)):
             self.plan.skip(name, "not in the file")
         elif stored is None:
@@ -131,14 +132,14 @@ class Restoration(Transaction):
                 warn(f"{name!r} is skipped, but shares parameters with a module that is loaded.")
 
     def add_object(self, name: str, value: Any, stored: Any) -> None:
-        before = detached(value.state_dict())
+        before = copy_of(value.state_dict())
         self.add(name, self.file.name, partial(_load_now, value), stored, before)
-        self.then(lambda: check_casts(stored, value.state_dict(), name, self.file.name))
+        self.steps.append(lambda _: check_casts(stored, value.state_dict(), name, self.file.name))
 
     def add_optimizers_and_schedulers(self, settings: Choice) -> None:
         file, state, plan = self.file, self._state, self.plan
         state.note_settings("resume")
-        naming, loads = _naming(state, self.modules), []
+        naming, loads = _naming(state, self.modules), self._optimizers
         for unit in state.units:
             if unit.name and unit.name not in plan.skipped and file.entry(unit.name)[1] is None:
                 self._go_without(unit.name)
@@ -151,15 +152,30 @@ class Restoration(Transaction):
             loads.append(load)
         edits = [sentence for load in loads for sentence in load.edits]
         if edits and settings is None:
-            raise _settings_differ(file.name, edits)
+            lines = "\n  ".join(first_few(edits, limit=12))
+            raise MismatchError(
+                f"The run in {file.name} was built with other settings:\n  {lines}\n"
+                "Nothing was changed. Pass settings='new' to go on from there with the new ones, "
+                "or settings='stored' to keep the stored ones."
+            )
         self.edits = [] if settings == "stored" else edits
         for load in loads:
-            for name, stored in load.add_to(self).items():
+            self.steps.append(load.attempt)
+            for name, stored in load.adjust().items():
                 self.add_object(name, state.others[name], stored)
-            load.add_unowned_parameters(self, state)
+            load.add_loose_parameters(self, state)
+
+    def attempt(self, undo: ExitStack) -> None:
+        undo.callback(rng.restore, self.generators_before)
+        super().attempt(undo)
+        if self.generators is not None:
+            with as_mismatch(RNG, self.file.name):
+                rng.restore(self.generators, self._state.modules.values())
 
     def commit(self) -> None:
         super().commit()
+        for load in self._optimizers:
+            load.commit()
         for edit in self.edits:
             logger.warning("Going on from %s with a new setting. %s.", self.file.name, edit)
 
@@ -210,7 +226,8 @@ def _left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:
 
 def _naming(state: LiveState, loads: Mapping[str, ModuleLoad]) -> Naming:
     """What each live parameter is called, and what the file called it before `remap_keys`."""
-    names = state.parameter_names() if state.optimizers else {}
+    modules = state.modules if state.optimizers else {}
+    names = parameter_names({name: Unwrapped(module) for name, module in modules.items()})
     sources: dict[tuple[str, str], Name] = {}
     upgradable = set()
     for name, load in loads.items():
@@ -220,19 +237,9 @@ def _naming(state: LiveState, loads: Mapping[str, ModuleLoad]) -> Naming:
             elif entry.action != "loaded":
                 filled = entry.action in FILLED and entry.source
                 sources[name, key] = (name, filled) if filled else None
-    parameters = (p for module in state.modules.values() for p in module.parameters())
+    parameters = (p for module in modules.values() for p in module.parameters())
     frozen = {names[id(p)] for p in parameters if not p.requires_grad and id(p) in names}
     return Naming(names, sources, upgradable, frozen)
-
-
-def _settings_differ(file: str, edits: list[str]) -> MismatchError:
-    lines = [f"The run in {file} was built with other settings:", *edits[:_MOST_EDITS_LISTED]]
-    if rest := edits[_MOST_EDITS_LISTED:]:
-        lines.append(f"and {len(rest)} more")
-    return MismatchError(
-        "\n  ".join(lines) + "\nNothing was changed. Pass settings='new' to go on from there "
-        "with the new ones, or settings='stored' to keep the stored ones."
-    )
 
 
 def _load_now(value: Any, state: Any) -> None:

@@ -20,8 +20,8 @@ from ckptreg._run.position import lineage_of
 from ckptreg._session.incremental import note_start
 from ckptreg._session.job import Job
 from ckptreg._session.opened import Opened, open_weights
+from ckptreg._session.optimizer_load import read_moments_onto_device
 from ckptreg._session.payload import check_state
-from ckptreg._session.placing import read_moments_onto_device
 from ckptreg._session.restoring import Restoration, plan_restoration
 from ckptreg._session.resuming import Request, first_plan
 from ckptreg._state import divergence

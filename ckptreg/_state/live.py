@@ -10,7 +10,7 @@ from torch import nn
 
 from ckptreg._errors import ConfigError
 from ckptreg._policy.registry import Plugins
-from ckptreg._state import optimizers, unowned, zero
+from ckptreg._state import loose, optimizers, zero
 from ckptreg._state.edits import notes
 from ckptreg._state.shards import is_sharded
 from ckptreg._state.wrappers import Unwrapped
@@ -37,10 +37,10 @@ class LiveState:
         self.units = notes.units_of(self.optimizers, self.others)
         self.note_settings("open")
 
-    def note_settings(self, moment: notes.Moment) -> None:
+    def note_settings(self, occasion: notes.Occasion) -> None:
         """Note what the optimizers and schedulers were built with, if that is not known yet."""
         for unit in self.units:
-            unit.take_notes(moment)
+            unit.take_notes(occasion)
 
     def capture(self, *, many_ranks: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Every object's state dict, and a description by which to match them up again."""
@@ -55,28 +55,15 @@ class LiveState:
             name: gathered[name] if name in gathered else modules.get(name, value).state_dict()
             for name, value in self.objects.items()
         }
-        names = self.parameter_names(modules) if self.optimizers else {}
+        names = parameter_names(modules) if self.optimizers else {}
         self.note_settings("save")
         rest = [state for name, state in payload.items() if name not in self.optimizers]
         return payload, {
             "names": list(payload),
             "modules": list(modules),
             "parameters": {n: optimizers.describe(v, names) for n, v in self.optimizers.items()},
-            "settings": {
-                n: record for unit in self.units for n, record in unit.described().items()
-            },
-            "loose": {n: unowned.capture(n, v, names, rest) for n, v in self.optimizers.items()},
-        }
-
-    def parameter_names(
-        self, modules: Mapping[str, Unwrapped] | None = None
-    ) -> dict[int, tuple[str, str]]:
-        """Each parameter's module and key, by its ``id``. Of two names, the first counts."""
-        modules = modules or {name: Unwrapped(module) for name, module in self.modules.items()}
-        return {
-            parameter: (name, key)
-            for name in sorted(modules, key=lambda name: (name == "model", name))
-            for parameter, key in modules[name].parameter_keys().items()
+            "settings": {n: each for unit in self.units for n, each in unit.described().items()},
+            "loose": {n: loose.capture(n, v, names, rest) for n, v in self.optimizers.items()},
         }
 
     def main_object(self) -> object:
@@ -86,6 +73,15 @@ class LiveState:
 
     def is_sharded(self) -> bool:
         return any(is_sharded(p) for module in self.modules.values() for p in module.parameters())
+
+
+def parameter_names(modules: Mapping[str, Unwrapped]) -> dict[int, tuple[str, str]]:
+    """Each parameter's module and key, by its ``id``. A shared one is named as in ``model``."""
+    return {
+        parameter: (name, key)
+        for name in sorted(modules, key=lambda name: (name == "model", name))
+        for parameter, key in modules[name].parameter_keys().items()
+    }
 
 
 class _GeneratorState:

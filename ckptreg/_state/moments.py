@@ -58,16 +58,13 @@ def _is_ordinary(value: Any) -> bool:
     return plain and value.layout == torch.strided and not value.is_quantized
 
 
-def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, old_dtype: Any) -> None:
-    """Put back what torch's ``load_state_dict`` has changed in a parameter's moments.
+def undo_casts(parameter: torch.Tensor, given: Any, loaded: Any, old_dtype: Any) -> None:
+    """Put back in ``loaded`` what torch's ``load_state_dict`` has changed in ``given``.
 
     torch casts every tensor to its parameter's dtype, though the optimizer may have kept it as
     integers or in a wider type, and it turns a string into the description of a generator. A
     floating type is put back only if the parameter still has ``old_dtype``, as in the stored run.
     """
-    loaded = getattr(optimizer, "state", {}).get(parameter)
-    if not (isinstance(given, dict) and isinstance(loaded, dict)):
-        return
 
     def restored(before: Any, after: Any) -> Any:
         if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
@@ -81,25 +78,30 @@ def undo_casts(optimizer: Any, parameter: torch.Tensor, given: Any, old_dtype: A
             return {key: restored(before.get(key), value) for key, value in after.items()}
         return before if isinstance(before, str) else after
 
-    for key in given.keys() & loaded.keys():
-        if key != "step":
-            loaded[key] = restored(given[key], loaded[key])
+    for key in _common_keys(given, loaded):
+        loaded[key] = restored(given[key], loaded[key])
 
 
 def narrowed(given: Any, loaded: Any) -> tuple[torch.dtype, torch.dtype] | None:
-    """The stored and the loaded dtype of some state that has lost precision, if there is any."""
-    for key in given.keys() & loaded.keys() if type(given) is type(loaded) is dict else ():
+    """The stored and the loaded dtype of some moment that has lost precision, if there is any."""
+    for key in _common_keys(given, loaded):
         before, after = given[key], loaded[key]
-        both = key != "step" and torch.is_tensor(before) and torch.is_tensor(after)
+        both = torch.is_tensor(before) and torch.is_tensor(after)
         if both and after.element_size() < before.element_size():
             return before.dtype, after.dtype
     return None
 
 
-def start_what_is_needed(optimizer: Any, group: Mapping[str, Any], option: str) -> None:
+def _common_keys(given: Any, loaded: Any) -> set[Any]:
+    """The moments that both have. torch has rules of its own for the count of steps."""
+    are_dicts = isinstance(given, dict) and isinstance(loaded, dict)
+    return (given.keys() & loaded.keys()) - {"step"} if are_dicts else set()
+
+
+def start_what_is_needed(moments: Mapping[Any, Any], group: Mapping[str, Any], option: str) -> None:
     """Give a group's parameters the running average that an option, just switched on, needs."""
     for name, like, needed in _NEEDS:
         for parameter in group["params"] if name == option and group.get(option) else ():
-            state = getattr(optimizer, "state", {}).get(parameter, {})
+            state = moments.get(parameter, {})
             if like in state and needed not in state:
                 state[needed] = torch.zeros_like(state[like])

@@ -7,6 +7,7 @@ it must be a class that the program has already defined, and whose instances onl
 
 from __future__ import annotations
 
+import copy
 import copyreg
 import dataclasses
 import enum
@@ -153,6 +154,20 @@ def convert(kind: Any, value: Any, twin: Any, attributes: Mapping[str, Any]) -> 
         object.__setattr__(result, name, attribute)
     refill(result, list(value.items() if isinstance(value, dict) else value))
     return result
+
+
+def copy_of(state: Any) -> Any:
+    """A copy of a state dict that a load into its object cannot change."""
+    if type(state) in (list, tuple):
+        return type(state)(map(copy_of, state))
+    if isinstance(state, dict):
+        result = copy.copy(state)
+        for key, value in state.items():
+            result[key] = copy_of(value)
+        return result
+    if isinstance(state, torch.Tensor):
+        return copy.deepcopy(state) if state.is_leaf else state.detach().clone()
+    return copy.copy(state) if hasattr(state, "__array__") or hasattr(state, "pop") else state
 
 
 def refill(container: Any, items: list[Any]) -> None:

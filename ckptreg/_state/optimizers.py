@@ -5,20 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ckptreg._errors import MismatchError, advice, listing, warn
 from ckptreg._formats.stored import leaves
-from ckptreg._state import moments
+from ckptreg._state.moments import LIKE_PARAMETER, is_for_another_algorithm, laid_out_like
 from ckptreg._state.revive import ABSENT, Reviver, is_tensor
 from ckptreg._state.shards import is_sharded
 
 # A parameter's module in the state and its key there; None if no module in the state has it.
 Name = tuple[str, str] | None
-# A stored parameter's group, and its index in that group.
-Place = tuple[int, int]
 
 # The entries of a group that are always the live optimizer's. The switches choose how a step is
 # computed and not what it computes, and the stored ones may not work on this device.
@@ -46,6 +44,13 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in groups_of(optimizer) or () for parameter in group["params"]]
 
 
+def moments_of(optimizer: Any) -> Any:
+    """The live mapping from each parameter to its moments, or None if it cannot be found."""
+    inner = innermost(optimizer)
+    # ZeRO keeps this rank's share in another optimizer, which it calls `optim`.
+    return getattr(getattr(inner, "optim", None), "state", getattr(inner, "state", None))
+
+
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of a parameter group that a resume restores and compares."""
     return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
@@ -53,12 +58,10 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def has_stepped(optimizer: Any) -> bool | None:
     """Whether an optimizer has taken a step. None if it would not show, as with plain SGD."""
-    inner = innermost(optimizer)
-    state = getattr(getattr(inner, "optim", inner), "state", None)  # ZeRO has another inside.
-    if isinstance(state, Mapping):
+    if isinstance(state := moments_of(optimizer), Mapping):
         if any(not isinstance(entry, Mapping) or entry for entry in state.values()):
             return count_of_steps(state) != 0  # Adagrad makes its state when it is built.
-        signature = _SIGNATURE.intersection(getattr(inner, "defaults", ()))
+        signature = _SIGNATURE.intersection(getattr(innermost(optimizer), "defaults", ()))
         groups = groups_of(optimizer) or ()
         if signature - {"momentum"} or (signature and all(g.get("momentum") for g in groups)):
             return False
@@ -112,6 +115,15 @@ class Naming:
     frozen: Collection[tuple[str, str]]
 
 
+class _Stored(NamedTuple):
+    """A parameter of the stored optimizer. ``number`` is its key in that optimizer's ``state``."""
+
+    group: int
+    number: Any
+    name: Name
+    shape: Any
+
+
 class Alignment:
     """Rewrites a stored optimizer state for the parameters of a live optimizer.
 
@@ -123,6 +135,7 @@ class Alignment:
         strict: Whether to refuse what fits only in part.
 
     Attributes:
+        moments: The stored state of each live parameter that has some.
         fresh: The parameters that are left without state.
         origins: The stored group that each live one takes its options from.
         options: The stored options of each live group.
@@ -134,9 +147,11 @@ class Alignment:
     def __init__(
         self, name: str, optimizer: Any, naming: Naming, reviver: Reviver, *, strict: bool
     ) -> None:
-        self._name, self._names, self._sources = name, naming.names, dict(naming.sources)
-        self._naming, self._reviver, self._strict = naming, reviver, strict
-        self._optimizer, self._groups = optimizer, groups_of(optimizer) or ()
+        self._name, self._naming, self._reviver, self._strict = name, naming, reviver, strict
+        self._sources = {own: naming.sources.get(own, own) for own in naming.names.values()}
+        self._inner, self._groups = innermost(optimizer), groups_of(optimizer) or ()
+        self._names = {p: naming.names.get(id(p)) for p in parameters_of(optimizer)}
+        self.moments: dict[torch.Tensor, Any] = {}
         self.fresh: list[str] = []
         self.origins: list[int | None] = []
         self.options: list[dict[str, Any]] = []
@@ -144,48 +159,48 @@ class Alignment:
 
     def source(self, parameter: torch.Tensor) -> Name:
         """The name under which the file has a live parameter."""
-        name = self._names.get(id(parameter))
-        return self._sources.get(name, name) if name else None
+        return (name := self._names[parameter]) and self._sources[name]
 
     def aligned(self, stored: Any, described: list[list[Any]] | None, live: Any) -> dict[str, Any]:
         """The state dict to load. ``described`` is what ``describe`` gave, if the file has that."""
         if not has_torchs_form(stored):
             raise self.mismatch("it is not an optimizer's state")
-        groups = stored["param_groups"]
+        groups, moments = stored["param_groups"], stored["state"]
         sizes = [len(group["params"]) for group in groups]
         if described is None or [len(group) for group in described] != sizes:
-            described = self._from_torch_names(groups)
-        places = self._by_name(described) if described else self._by_position(sizes)
-        self._check_order(stored, places, sizes)
-        if described:
-            self._check_none_is_lost(stored, described, places)
-        self.resized = len(places) != len(groups)
-        self.regrouped = any(
-            place[0] != index for index, found in enumerate(places) for place in found if place
-        )
+            described = self._from_torch_names(groups) or [[(None, None)] * n for n in sizes]
+        theirs = [
+            _Stored(index, number, tuple(name) if name else None, shape)
+            for index, group in enumerate(groups)
+            for number, (name, shape) in zip(group["params"], described[index], strict=True)
+        ]
+        found = self._paired(theirs, sizes)
+        if [found.get(p) for group in self._groups for p in group["params"]] != theirs:
+            self._check_order_is_free(stored)
+            self._check_none_is_lost(theirs, found.values(), moments)
+        self.resized = len(self._groups) != len(groups)
         rest = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
         result: dict[str, Any] = self._reviver.revive(rest, live, (self._name,))
-        numbers = {number for group in groups for number in group["params"]}
-        shared = {key: value for key, value in stored["state"].items() if key not in numbers}
+        numbers = {each.number for each in theirs}
+        shared = {key: value for key, value in moments.items() if key not in numbers}
         state = self._reviver.revive(shared, live["state"], (self._name, "state"))
         result.update(state=state, param_groups=[])
-        for index, (group, found) in enumerate(zip(self._groups, places, strict=True)):
+        for index, group in enumerate(self._groups):
             mine = live["param_groups"][index]
-            result["param_groups"].append(self._options(index, found, groups, mine))
-            members = zip(group["params"], mine["params"], found, strict=True)
-            for parameter, number, place in members:
-                old = place and groups[place[0]]["params"][place[1]]
-                if place and old in stored["state"]:
-                    shape = described[place[0]][place[1]][1] if described else None
-                    state[number] = self._moments(parameter, old, stored["state"][old], shape)
+            origins = sorted({found[p].group for p in group["params"] if p in found})
+            if not group["params"] and index < len(groups):
+                origins = [index]
+            self.regrouped |= any(origin != index for origin in origins)
+            result["param_groups"].append(self._options(origins, groups, mine))
+            for parameter, number in zip(group["params"], mine["params"], strict=True):
+                if (old := found.get(parameter)) and old.number in moments:
+                    state[number] = self._moments(parameter, old, moments[old.number])
+                    self.moments[parameter] = state[number]
         return result
 
-    def _check_order(self, stored: Any, places: list[list[Place | None]], sizes: list[int]) -> None:
-        """L-BFGS, for one, keeps vectors in which all the parameters are laid end to end."""
-        in_order = [(group, i) for group, size in enumerate(sizes) for i in range(size)]
-        if [place for found in places for place in found] == in_order:
-            return
-        counts = [math.prod(_shape(p) or ()) for p in parameters_of(self._optimizer)]
+    def _check_order_is_free(self, stored: Any) -> None:
+        """Refuse state in which the parameters are laid end to end, as in L-BFGS's vectors."""
+        counts = [math.prod(_shape(parameter) or ()) for parameter in self._names]
         shapes = {tuple(leaf.shape) for leaf in leaves(stored["state"]) if is_tensor(leaf)}
         is_flat = len(counts) > 1 and (sum(counts),) in shapes and len(stored["state"]) == 1
         if is_flat or (shapes and "history_size" in stored["param_groups"][0]):
@@ -193,21 +208,17 @@ class Alignment:
                 "its state spans all its parameters, so it needs the same ones in the same order"
             )
 
-    def _check_none_is_lost(self, stored: Any, described: list[list[Any]], places: Any) -> None:
+    def _check_none_is_lost(
+        self, theirs: list[_Stored], found: Collection[_Stored], trained: Collection[Any]
+    ) -> None:
         """The run may have trained parameters that the live optimizer has not been given yet."""
-        claimed = {place for found in places for place in found}
-        in_model = {self._sources.get(name, name) for name in self._names.values()}
-        in_use = {place[0] for place in claimed if place}
-        lost = []
-        for group, members in enumerate(described):
-            for i, (name, _) in enumerate(members):
-                if (group, i) in claimed or (name and tuple(name) not in in_model):
-                    continue
-                was_trained = stored["param_groups"][group]["params"][i] in stored["state"]
-                # A frozen parameter that was never trained may be left out of its group.
-                is_frozen = name and tuple(name) in self._naming.frozen
-                if was_trained or not (is_frozen and group in in_use):
-                    lost.append(name[1] if name else "one outside the state")
+        claimed, in_use = {each.number for each in found}, {each.group for each in found}
+        in_state, lost = {None, *self._sources.values()}, []
+        for group, number, name, _ in theirs:
+            # A frozen parameter that was never trained may be left out of its group.
+            is_spare = name in self._naming.frozen and number not in trained and group in in_use
+            if number not in claimed and name in in_state and not is_spare:
+                lost.append(name[1] if name else "one outside the state")
         if lost and self._strict:
             raise self.mismatch(f"it also trains {listing(lost)}; add those before resuming")
         if lost:
@@ -218,7 +229,7 @@ class Alignment:
         if not all("param_names" in group for group in [*groups, *self._groups]):
             return None
         ours = {
-            name: self._names.get(id(parameter))
+            name: self._names[parameter]
             for group in self._groups
             for name, parameter in zip(group["param_names"], group["params"], strict=True)
         }
@@ -226,73 +237,55 @@ class Alignment:
             return None
         return [[(ours[name], None) for name in group["param_names"]] for group in groups]
 
-    def _by_position(self, sizes: list[int]) -> list[list[Place | None]]:
-        ours = [len(group["params"]) for group in self._groups]
-        if sizes != ours:
-            raise self.mismatch(f"its groups have {sizes} parameters, and the live ones {ours}")
-        return [[(group, i) for i in range(size)] for group, size in enumerate(sizes)]
+    def _paired(self, theirs: list[_Stored], sizes: list[int]) -> dict[torch.Tensor, _Stored]:
+        """The stored parameter for each live one that has one: by name, or else by position."""
+        named = {each.name: each for each in theirs if each.name}
+        modules = {module for module, _ in self._sources}
+        if not (any(module in modules for module, _ in named) and any(self._names.values())):
+            if sizes != (ours := [len(group["params"]) for group in self._groups]):
+                raise self.mismatch(f"its groups have {sizes} parameters, and the live ones {ours}")
+            return dict(zip((p for g in self._groups for p in g["params"]), theirs, strict=True))
+        self._follow_upgrades(named)
+        nameless = (each for each in theirs if not each.name)
+        found, lacking = {}, []
+        for parameter, name in self._names.items():
+            source = self.source(parameter)
+            if each := (source and named.get(source)) if name else next(nameless, None):
+                found[parameter] = each
+            else:
+                self.fresh.append(self._label(parameter))
+                # A named parameter with no source is one that the resume leaves fresh on purpose.
+                lacking += [self.fresh[-1]] if source or not name else []
+        if lacking and self._strict:
+            raise self.mismatch(f"it has no state for {listing(lacking)}")
+        return found
 
-    def _pair_upgraded(self, shapes: Mapping[tuple[str, str], Any]) -> None:
+    def _follow_upgrades(self, named: Mapping[tuple[str, str], _Stored]) -> None:
         """Give a parameter that its module fills from an older key the state that this key had.
 
         They are paired in order and by shape, as torch pairs all parameters.
         """
-        taken = {self._sources.get(name, name) for name in self._names.values()}
-        spare = [name for name in shapes if name not in taken]
-        for parameter in parameters_of(self._optimizer):
-            name = self._names.get(id(parameter))
-            if name is None or name not in self._naming.upgradable or name in shapes:
+        taken = set(self._sources.values())
+        spare = {name: each.shape for name, each in named.items() if name not in taken}
+        for parameter, name in self._names.items():
+            if name is None or name not in self._naming.upgradable or name in named:
                 continue
-            fits = [old for old in spare if old[0] == name[0] and shapes[old] == _shape(parameter)]
+            fits = [old for old in spare if old[0] == name[0] and spare[old] == _shape(parameter)]
             near = [old for old in fits if name[1].startswith(old[1][: old[1].rfind(".") + 1])]
             # Unless the load is strict, the module may leave the parameter unfilled.
             if old := next(iter(near or (fits if self._strict else ())), None):
                 self._sources[name] = old
-                spare.remove(old)
+                del spare[old]
 
-    def _by_name(self, described: list[list[Any]]) -> list[list[Place | None]]:
-        """Where the file has each parameter of each live group. None means that it lacks it."""
-        stored = [
-            (tuple(name) if name else None, (group, i))
-            for group, members in enumerate(described)
-            for i, (name, _) in enumerate(members)
-        ]
-        named = {name: place for name, place in stored if name}
-        ours = {self._names.get(id(p)) for p in parameters_of(self._optimizer)}
-        modules = {name[0] for name in self._names.values()}
-        if not any(name and name[0] in modules for name in named) or ours == {None}:
-            return self._by_position([len(members) for members in described])
-        self._pair_upgraded({name: described[group][i][1] for name, (group, i) in named.items()})
-        nameless = iter(place for name, place in stored if not name)
-        places, lacking = [], []
-        for group in self._groups:
-            found = []
-            for parameter in group["params"]:
-                name = self._names.get(id(parameter))
-                source = self.source(parameter)
-                found.append(named.get(source or ()) if name else next(nameless, None))
-                if found[-1] is None:
-                    self.fresh.append(self._label(parameter))
-                    lacking += [self.fresh[-1]] if source or not name else []
-            places.append(found)
-        if lacking and self._strict:
-            raise self.mismatch(f"it has no state for {listing(lacking)}")
-        return places
-
-    def _options(
-        self, index: int, found: list[Any], groups: list[Any], live: Any
-    ) -> dict[str, Any]:
-        """A live group takes the learning rate and the like of the group its parameters were in."""
-        origins = sorted({place[0] for place in found if place})
-        if not found and index < len(groups):
-            origins = [index]
+    def _options(self, origins: list[int], groups: list[Any], live: Any) -> dict[str, Any]:
+        """A live group, with the options of the stored group that its parameters were in."""
         path = (self._name, "param_groups")
         options = [self._reviver.revive(settings_of(groups[i]), live, (*path, i)) for i in origins]
         self.merged |= any(repr(other) != repr(options[0]) for other in options)
         self.origins.append(origins[0] if origins else None)
         self.options.append(options[0] if options else {})
         if options:
-            needed = getattr(innermost(self._optimizer), "defaults", live).keys() & live.keys()
+            needed = getattr(self._inner, "defaults", live).keys() & live.keys()
             lacking, foreign = needed - options[0].keys(), options[0].keys() - live.keys()
             # A hand-written schedule may put a momentum in Adam's groups, or betas in SGD's.
             if _SIGNATURE & needed:
@@ -301,26 +294,25 @@ class Alignment:
                 raise self.mismatch(f"it is another optimizer's; see {listing(sorted(differing))}")
         return {**live, **self.options[-1]}
 
-    def _moments(self, parameter: Any, number: Any, stored: Any, old_shape: Any) -> Any:
-        """One parameter's state. If the file has no ``old_shape``, the moments' shapes are used."""
-        if torch.nn.parameter.is_lazy(parameter):  # It will take its shape from the same file.
-            return self._reviver.revive(stored, ABSENT, (self._name, "state", number))
-        if moments.is_for_another_algorithm(innermost(self._optimizer), stored):
+    def _moments(self, parameter: Any, old: _Stored, stored: Any) -> Any:
+        """One parameter's state. If the file does not give its shape, the moments' are checked."""
+        path = (self._name, "state", old.number)
+        if (shape := _shape(parameter)) is None:  # It is lazy, and takes its shape from this file.
+            return self._reviver.revive(stored, ABSENT, path)
+        if is_for_another_algorithm(self._inner, stored):
             raise self.mismatch("it is another optimizer's")
-        shape = tuple(parameter.shape)
         entries = stored if isinstance(stored, dict) else {}
         tensors = {key: tuple(value.shape) for key, value in entries.items() if is_tensor(value)}
-        like_parameter = [tensors[key] for key in moments.LIKE_PARAMETER & tensors.keys()]
-        shapes = like_parameter if old_shape is None else [tuple(old_shape)]
+        like_parameter = [tensors[key] for key in LIKE_PARAMETER & tensors.keys()]
+        shapes = like_parameter if old.shape is None else [tuple(old.shape)]
         if wrong := [other for other in shapes if other != shape and (other, shape) != ((1,), ())]:
             label = self._label(parameter)
             raise self.mismatch(f"{label!r} is {shape}, but its state is for {wrong[0]}")
         twins = {key: parameter for key in tensors if key != "step" and is_sharded(parameter)}
-        state = self._reviver.revive(stored, twins or ABSENT, (self._name, "state", number))
-        return moments.laid_out_like(parameter, state)
+        return laid_out_like(parameter, self._reviver.revive(stored, twins or ABSENT, path))
 
     def _label(self, parameter: Any) -> str:
-        name = self._names.get(id(parameter))
+        name = self._names[parameter]
         return name[1] if name else f"a {tuple(parameter.shape)} parameter outside the state"
 
     def mismatch(self, why: str) -> MismatchError:

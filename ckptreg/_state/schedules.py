@@ -51,7 +51,7 @@ def scheduler_in(name: str, value: Any) -> Any:
     """The scheduler that an object of the state is or wraps, or None."""
     if not hasattr(value, "optimizer") and hasattr(value, "optimizers"):  # As accelerate wraps it.
         value = getattr(value, "scheduler", value)
-    if not hasattr(value, "__weakref__"):  # What it was built with could not be remembered.
+    if not hasattr(value, "__weakref__"):  # Then no note can be kept on its settings.
         return None
     if any("backward" in function.__code__.co_names for function in _code_of(value)):
         return None  # A trainer, whatever it is called. To step it would be to train.
@@ -91,10 +91,6 @@ def optimizer_of(scheduler: Any) -> Any:
     return next((value for value in candidates if groups_of(value) is not None), None)
 
 
-class Attributes(dict[str, Any]):
-    """The attributes of a scheduler that another has in its state as a whole object."""
-
-
 def is_inner(value: Any) -> bool:
     """Whether an attribute of a scheduler is a scheduler too, as a warm-up's successor is."""
     return hasattr(value, "optimizer") and scheduler_in("", value) is value
@@ -117,17 +113,10 @@ def held_by(wrapper: Any) -> list[Any]:
     return found
 
 
-def inner_states(state: Mapping[str, Any]) -> dict[str, Any]:
-    """The states of the schedulers inside one, each under a label."""
-    found = {f"schedulers[{i}]": inner for i, inner in enumerate(state.get("_schedulers", ()))}
-    found |= {key: value for key, value in state.items() if isinstance(value, Attributes)}
-    return found | {key: vars(value) for key, value in state.items() if is_inner(value)}
-
-
 def is_from_a_known_library(scheduler: Any) -> bool:
     """Whether it is known which entries of a scheduler's state are changed by stepping it."""
     return all(
-        type(part).__module__.startswith(("torch.", "mmengine.")) or takes_the_step(part)
+        type(part).__module__.startswith(("torch.", "mmengine.")) or is_like_timms(part)
         for part in parts(scheduler)
     )
 
@@ -142,7 +131,7 @@ def main_option(scheduler: Any) -> str:
     return str(getattr(scheduler, "param_name", getattr(scheduler, "param_group_field", "lr")))
 
 
-def driven(scheduler: Any) -> set[str]:
+def options_set_by(scheduler: Any) -> set[str]:
     """The options of the parameter groups that a scheduler sets."""
     keys = {main_option(part) for part in parts(scheduler)}
     if "momentum" in keys or any(getattr(p, "cycle_momentum", False) for p in parts(scheduler)):
@@ -156,13 +145,13 @@ def last_values(state: Any) -> list[Any]:
     return next((list(held[key]) for key in LAST_VALUES if isinstance(held.get(key), list)), [])
 
 
-def follows_scores(state: Any) -> bool:
+def is_plateau(state: Any) -> bool:
     """Whether this is the state of a scheduler that cuts the rate on a plateau."""
     return isinstance(state, Mapping) and "best" in state
 
 
-def takes_the_step(scheduler: Any) -> bool:
-    """timm's schedulers count nothing, but are given the epoch or the update at each call."""
+def is_like_timms(scheduler: Any) -> bool:
+    """Whether it counts nothing, but is given the epoch or the update at each call."""
     return hasattr(scheduler, "step_update")
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ckptreg._errors import MismatchError, advice
@@ -21,6 +19,7 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUS
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
+@dataclass(eq=False)
 class Transaction:
     """A list of loads, each with its undo.
 
@@ -28,34 +27,26 @@ class Transaction:
     of ordinary modules, which have been checked so that this cannot fail and needs no backup.
 
     Attributes:
-        modules: The modules' loads, by name. They are attempted after those given to ``add``.
+        modules: The modules' loads, by name.
         accept: A function that gets the final report, and may raise to refuse it.
+        steps: The other loads, which come first. Each puts its undo on the stack that it is given.
     """
 
-    def __init__(self) -> None:
-        self.modules: dict[str, ModuleLoad] = {}
-        self.accept: Callable[[LoadReport], None] | None = None
-        self._steps: list[Callable[[ExitStack], object]] = []
-        self._last_steps: list[Callable[[ExitStack], object]] = []
+    modules: dict[str, ModuleLoad] = field(default_factory=dict)
+    accept: Callable[[LoadReport], None] | None = None
+    steps: list[Callable[[ExitStack], object]] = field(default_factory=list)
 
     def add(
         self, name: str, file: str, load: Callable[[Any], object], state: Any, before: Any
     ) -> None:
         """Plan ``load(state)``, which ``load(before)`` undoes."""
-        self.on_undo(partial(load, before))
-        self.then(partial(_load_or_refuse, name, file, partial(load, state)))
 
-    def add_last(self, name: str, file: str, load: Callable[[], object]) -> None:
-        """Plan a load that follows the modules' own loading code. It has no undo of its own."""
-        self._last_steps.append(lambda _: _load_or_refuse(name, file, load))
+        def step(undo: ExitStack) -> None:
+            undo.callback(load, before)
+            with as_mismatch(name, file):
+                load(state)
 
-    def then(self, action: Callable[[], object]) -> None:
-        """Plan a call that follows the loads so far, such as a check of what they have done."""
-        self._steps.append(lambda _: action())
-
-    def on_undo(self, action: Callable[[], object]) -> None:
-        """Plan a call that undoes the steps that are added next. Undoing goes in reverse order."""
-        self._steps.append(lambda undo: undo.callback(action))
+        self.steps.append(step)
 
     def apply(
         self,
@@ -76,8 +67,8 @@ class Transaction:
                 undo.close()
 
     def attempt(self, undo: ExitStack) -> None:
-        modules = [load.attempt for load in self.modules.values()]
-        for step in [*self._steps, *modules, *self._last_steps]:
+        """Do all that can fail, and put on ``undo`` the calls that take it back."""
+        for step in [*self.steps, *(load.attempt for load in self.modules.values())]:
             step(undo)
         if self.accept:
             self.accept(self.report())
@@ -90,9 +81,11 @@ class Transaction:
         return sum((load.fit.report() for load in self.modules.values()), LoadReport())
 
 
-def _load_or_refuse(name: str, file: str, load: Callable[[], object]) -> None:
+@contextmanager
+def as_mismatch(name: str, file: str) -> Iterator[None]:
+    """Turn an error that an object raises while it loads its state into a ``MismatchError``."""
     try:
-        load()
+        yield
     except Exception as error:
         raise MismatchError(
             f"{name!r} refused its state in {file}: {error!r}. Nothing was changed."
@@ -118,17 +111,3 @@ def _signals_deferred() -> Iterator[None]:
         with ExitStack() as pending:  # Each is delivered, even if an earlier one's handler raises.
             for received in reversed(dict.fromkeys(arrived)):
                 pending.callback(signal.raise_signal, received)
-
-
-def detached(state: Any) -> Any:
-    """A copy of a state dict that a load into its object cannot change."""
-    if type(state) in (list, tuple):
-        return type(state)(map(detached, state))
-    if isinstance(state, dict):
-        result = copy.copy(state)
-        for key, value in state.items():
-            result[key] = detached(value)
-        return result
-    if (torch := sys.modules.get("torch")) and isinstance(state, torch.Tensor):
-        return copy.deepcopy(state) if state.is_leaf else state.detach().clone()
-    return copy.copy(state) if hasattr(state, "__array__") or hasattr(state, "pop") else state

@@ -30,6 +30,7 @@ def gathered_state(optimizer: Any, *, many_ranks: bool) -> Any:
     return optimizer.state_dict() if zero.rank == 0 else {}
 
 
-def groups_only(optimizer: Any) -> dict[str, Any]:
-    """A state dict with no moments, for which no other rank has to be asked."""
-    return torch.optim.Optimizer.state_dict(inside(optimizer))
+def own_state(optimizer: Any) -> Any:
+    """Any optimizer's state dict. ZeRO's comes without its moments, which take all the ranks."""
+    zero = inside(optimizer)
+    return torch.optim.Optimizer.state_dict(zero) if zero else optimizer.state_dict()

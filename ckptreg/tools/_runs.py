@@ -69,13 +69,13 @@ def saved_plugin_state(run: Directory) -> Iterator[None]:
         if voters and (newest := run.catalog.newest()):
             # These import torch, which a listing does not otherwise need.
             from ckptreg._session.opened import Opened
-            from ckptreg._state.transaction import detached
+            from ckptreg._state.objects import copy_of
 
             with open_in(run.store, newest.name, folder=newest.folder) as contents:
                 file = Opened(contents, run.policy.layout, rank=0)
                 stored = file.header.plugins if file.header else {}
                 for name in voters.keys() & stored.keys():
-                    plugin, own = voters[name], detached(voters[name].state_dict())
+                    plugin, own = voters[name], copy_of(voters[name].state_dict())
                     undo.callback(plugin.load_state_dict, own)
                     plugin.load_state_dict(file.reviver.revive(stored[name], own, (name,)))
         yield

@@ -13,17 +13,17 @@ from ckptreg._state.edits.records import (
     WRAPPED,
     Table,
     arguments_of,
-    concerns,
+    goes_with,
     repeats_initial_values,
     same,
     table_of,
 )
-from ckptreg._state.edits.replay import Outcome, Replay, overlaid
-from ckptreg._state.transaction import detached
+from ckptreg._state.edits.replay import Outcome, Replay
+from ckptreg._state.objects import copy_of
 
 
 class Adjustment:
-    """What a resume gives a unit, beyond the optimizer's stored state. Nothing live is changed.
+    """The options and scheduler states that a resume gives a unit. Nothing live is changed.
 
     Args:
         replay: The live unit, and what the file holds for it.
@@ -53,37 +53,35 @@ class Adjustment:
         self._replay_what_changed(everything=moved and not comparison.overruled)
 
     def _replay_what_changed(self, *, everything: bool) -> None:
-        replay, schedulers = self._replay, self._unit.schedulers
-        # These are replayed for all the groups.
-        edited = {edit.name for edit in self._comparison.applied if edit.name in schedulers}
-        edited.update(replay.skipped)
-        if everything or any(edit.key == SCHEDULERS for edit in self._in_groups):
-            edited.update(schedulers)
-        if names := self._sharing_options_with({*edited, *self._driving_edited_options()}):
-            # An edit to one group's rate says nothing about what training did to another's.
+        replay, unit = self._replay, self._unit
+        keys = {edit.key for edit in self._in_groups}
+        edited = {edit.name for edit in self._comparison.applied if edit.name in unit.schedulers}
+        edited.update(unit.schedulers if everything or SCHEDULERS in keys else replay.skipped)
+        options = {name: unit.options_set_by([name]) for name in unit.schedulers}
+        affected = {name for name in options if any(goes_with(key, options[name]) for key in keys)}
+        if names := self._sharing_options_with(edited | affected):
+            # If only groups were edited, the others keep what training has made of their rates.
             only = None if edited else {edit.index for edit in self._in_groups}
-            self._take(names, replay.run(self._replayable(names)), only)
-        elif names := self._worth_replaying():
-            outcome = replay.run_if_possible(self._replayable(names))
-            if outcome:
-                self._take(names, outcome, None)
+            self._take(names, replay.run(names), only)
+        elif (names := self._worth_replaying()) and (outcome := replay.run_if_possible(names)):
+            self._take(names, outcome, None)
 
     def _give_stored_rates(self) -> None:
-        """A schedule's effect so far is in the optimizer's groups, which are not being loaded."""
+        """Give an optimizer that is not resumed the options that its resumed schedulers had set."""
         replay, groups = self._replay, self._unit.groups
         for name, state in replay.stored.items():
             key = schedules.main_option(self._unit.schedulers[name])
             values = schedules.last_values(state)
             for options, group, value in zip(self.options, groups, values, strict=False):
                 options |= {key: value} if key in group else {}
-        keys = self._unit.driven(replay.stored)
+        keys = self._unit.options_set_by(replay.stored)
         for options, group, stored in zip(self.options, groups, replay.options, strict=True):
-            options |= {k: v for k, v in stored.items() if k in group and concerns(k, keys)}
+            options |= {k: v for k, v in stored.items() if k in group and goes_with(k, keys)}
             if "betas" in options:  # Schedulers set only the first.
                 options["betas"] = (options["betas"][0], *group["betas"][1:])
 
     def _apply(self, edit: Edit) -> None:
-        """Set an edited option. If a scheduler drives it, the replay then overwrites it."""
+        """Set an edited option. If a scheduler sets it too, the replay then overwrites it."""
         note, replay = self._unit.note(), self._replay
         if edit.key == SCHEDULERS:  # What only a removed scheduler set gets its first value again.
             for options, built, now in zip(self.options, note.options, replay.tables, strict=False):
@@ -103,18 +101,13 @@ class Adjustment:
             if old and isinstance(current, int | float):
                 options["lr"] = value if same(old, current) else value * (current / old)
 
-    def _driving_edited_options(self) -> list[str]:
-        keys = {edit.key for edit in self._in_groups}
-        unit = self._unit
-        return [n for n in unit.schedulers if any(concerns(key, unit.driven([n])) for key in keys)]
-
     def _sharing_options_with(self, names: set[str]) -> list[str]:
         """These schedulers and those that set the same options, in the order of the state."""
-        unit = self._unit
-        return [name for name in unit.schedulers if unit.driven([name]) & unit.driven(names)]
+        unit, options = self._unit, self._unit.options_set_by(names)
+        return [name for name in unit.schedulers if unit.options_set_by([name]) & options]
 
     def _worth_replaying(self) -> list[str]:
-        """The schedulers that show no edit, but whose stored values may not be the whole truth."""
+        """The schedulers that show no edit, but of which only a replay gives all the values."""
         replay, comparison, schedulers = self._replay, self._comparison, self._unit.schedulers
         if comparison.overruled or replay.plateaus:
             return []
@@ -124,35 +117,29 @@ class Adjustment:
         with_functions = {name for name, each in schedulers.items() if schedules.functions_of(each)}
         return self._sharing_options_with(with_functions) if comparison.choice == "new" else []
 
-    def _replayable(self, names: list[str]) -> list[str]:
-        return [name for name in names if name not in self._replay.plateaus]
-
     def _take(self, names: list[str], outcome: Outcome, only: set[int] | None) -> None:
         """Go on from a replay of these schedulers, in the groups ``only`` or else in all."""
-        replay, replayable = self._replay, self._replayable(names)
-        on_plateau = [name for name in names if name not in replayable]
+        replay, on_plateau = self._replay, [name for name in names if name in self._replay.plateaus]
         # A scheduler that could not be stepped goes on from the stored value.
-        keys, starts = self._unit.driven([*outcome.states, *on_plateau]), replay.start(replayable)
-        cuts = [plateaus.cut_rates(replay, n, replayable, outcome.options) for n in on_plateau]
+        keys = self._unit.options_set_by([*outcome.states, *on_plateau])
+        cuts = [plateaus.cut_rates(replay, name, outcome.options) for name in on_plateau]
         for index in range(len(self.options)) if only is None else only:
-            start, end = table_of(starts[index]), outcome.options[index]
+            start, end = table_of(outcome.start[index]), outcome.options[index]
             changed = {k for k, v in table_of(end).items() if not same(v, start.get(k, v))}
-            self.options[index] |= {
-                k: v for k, v in end.items() if concerns(k, keys) or k in changed
-            }
+            self.options[index] |= {k: end[k] for k in end if k in changed or goes_with(k, keys)}
             for rates in cuts:
                 self.options[index] |= rates[index]
         for name in names:
             if name in outcome.states:
                 self.states[name] = outcome.states[name]
             elif name in replay.stored:
-                self.states[name] = detached(self._carried_over(name))
+                self.states[name] = copy_of(self._carried_over(name))
             self._update_last_values(name)
 
     def _carried_over(self, name: str) -> Any:
         """The stored progress under the live settings, for a scheduler that cannot be replayed."""
         scheduler, stored = self._unit.schedulers[name], self._replay.stored[name]
-        start = overlaid(scheduler.state_dict(), self._unit.note(name).state)
+        start = self._replay.first_state(name)
         keys = {edit.key for edit in self._comparison.applied if edit.name == name}
         if any(key.startswith(WRAPPED) for key in keys):
             skip = f"skip=[{name!r}] and step it up to the resumed step yourself"
@@ -174,4 +161,4 @@ class Adjustment:
         pairs = zip(self._replay.options, self.options, strict=True)
         values = [{**stored, **options}.get(key) for stored, options in pairs]
         if isinstance(state, dict) and not any(value is None for value in values):
-            state.update({k: detached(values) for k in schedules.LAST_VALUES if k in state})
+            state.update({k: copy_of(values) for k in schedules.LAST_VALUES if k in state})

@@ -11,14 +11,14 @@ from typing import Any
 from ckptreg._errors import MismatchError, listing, logger, warn
 from ckptreg._state import optimizers, schedules
 from ckptreg._state.edits import Choice
+from ckptreg._state.edits.notes import Note
 from ckptreg._state.edits.records import (
     BASES,
     FUNCTION,
     Record,
     Table,
     arguments_of,
-    concerns,
-    is_same_kind,
+    goes_with,
     is_set_once,
     repeats_initial_values,
     same,
@@ -48,7 +48,7 @@ class Edit:
         key: The setting.
         old: The stored run's value.
         new: The value that the live object was built with.
-        proven: Whether the file records ``old`` as what its run was built with. If it does not,
+        recorded: Whether the file records ``old`` as what its run was built with. If it does not,
             ``old`` is only the value in the stored state, which training may have changed.
     """
 
@@ -57,7 +57,7 @@ class Edit:
     key: str
     old: Any
     new: Any
-    proven: bool = True
+    recorded: bool = True
 
 
 class Comparison:
@@ -80,12 +80,12 @@ class Comparison:
         self.choice, self.resumed, self.name = choice, resumed, replay.unit.name or "the optimizer"
         in_groups = self._compare_groups()
         # A resume never undoes the settings of a part that it skips, so those need no choice.
-        of_skipped = self._unit.driven(replay.skipped)
-        contested = [e for e in in_groups if resumed and not concerns(e.key, of_skipped)]
+        of_skipped = self._unit.options_set_by(replay.skipped)
+        contested = [e for e in in_groups if resumed and not goes_with(e.key, of_skipped)]
         uncontested = [edit for edit in in_groups if edit not in contested]
         for name in replay.stored:
             contested += self._compare_scheduler(name, with_initial_values=not in_groups)
-        self.edits = [edit for edit in contested if edit.proven or choice == "new"]
+        self.edits = [edit for edit in contested if edit.recorded or choice == "new"]
         self.applied = [] if choice == "stored" else list(self.edits)
         self.overruled = [edit for edit in contested if edit not in self.applied]
         # A stored schedule that wins over a live one needs the rates that it was built on.
@@ -125,8 +125,8 @@ class Comparison:
             if origin is not None:
                 found += self._compare_group(index, origin, arguments)
         if not self.resumed:
-            driven = unit.driven(replay.stored)
-            return [edit for edit in found if concerns(edit.key, driven)]
+            driven = unit.options_set_by(replay.stored)
+            return [edit for edit in found if goes_with(edit.key, driven)]
         if stored.kind not in ("", live.kind):
             found.append(Edit(self.name, 0, CLASS, stored.kind, live.kind))
         # A trainer lists all its schedulers, but a loop may just leave one out of its state.
@@ -145,21 +145,17 @@ class Comparison:
         name, live, stored = self.name, self._live(None), self._replay.record()
         mine, theirs, current = live.table(index), stored.table(origin), self._replay.tables[index]
         for key in mine:
-            old, new, value = _values(key, mine, theirs, current)
+            old, new, now = _values(key, mine, theirs, current)
             defaults = stored.defaults.get(key, UNSET), live.defaults.get(key, UNSET)
             # A group that was built without an option has the default, which training leaves alone.
-            if old is UNSET and same(new, defaults[1]) and not same(new, value):
+            if old is UNSET and same(new, defaults[1]) and not same(new, now):
                 old = defaults[0]
-            assumed = (origin, key) in stored.assumed
-            differs_now = value is not UNSET and not same(new, value)
-            # Some optimizers keep counters among their defaults.
+            # Some optimizers keep counters among their defaults, so only a record shows an edit.
             may_count = key in live.defaults and key not in arguments | _USUAL_OPTIONS
-            if new is UNSET or (assumed and same(new, value)):
-                continue
-            if old is not UNSET and not same(new, old):
-                yield Edit(name, index, key, old, new)
-            elif (old is UNSET or assumed) and differs_now and not may_count:
-                yield Edit(name, index, key, value, new, proven=False)
+            assumed = (origin, key) in stored.assumed
+            edit = _if_differs(Edit(name, index, key, old, new), now, assumed=assumed)
+            if edit and (edit.recorded or not may_count):
+                yield edit
         if _was_noted_late(mine):  # Only the defaults still show what the group was built with.
             for key, new in live.defaults.items():
                 old = stored.defaults.get(key, new)
@@ -175,20 +171,25 @@ class Comparison:
         state, live, stored = self._replay.stored[name], self._live(name), self._replay.record(name)
         if stored.kind not in ("", live.kind):
             return [Edit(name, 0, CLASS, stored.kind, live.kind)]
-        found = [
-            edit
-            for edit in _in_scheduler(name, live, stored, settings_in(state))
-            if with_initial_values or not repeats_initial_values(edit.key, edit.new)
-        ]
-        unproven = [edit for edit in found if not edit.proven]
-        if unproven and not schedules.is_from_a_known_library(self._unit.schedulers[name]):
-            found = [edit for edit in found if edit.proven] + self._only_settings(name, unproven)
-        if not stored.kind and not is_same_kind(self._unit.note(name).state, state):
-            found.append(Edit(name, 0, CLASS, "another", live.kind, proven=False))
+        now, found = settings_in(state), []
+        for key, new in live.table(0).items():
+            candidate = Edit(name, 0, key, stored.table(0).get(key, UNSET), new)
+            edit = _if_differs(candidate, now.get(key, UNSET), assumed=(0, key) in stored.assumed)
+            if edit and (with_initial_values or not repeats_initial_values(key, new)):
+                found.append(edit)
+        unrecorded = [edit for edit in found if not edit.recorded]
+        if unrecorded and not schedules.is_from_a_known_library(self._unit.schedulers[name]):
+            found = [edit for edit in found if edit.recorded] + self._only_settings(
+                name, unrecorded
+            )
+        if not stored.kind and not self._replay.is_same_kind(name):
+            found.append(Edit(name, 0, CLASS, "another", live.kind, recorded=False))
         return found
 
-    def _only_settings(self, name: str, unproven: list[Edit]) -> list[Edit]:
-        """In a scheduler of the user's own, the settings are what stepping it leaves unchanged."""
+    def _only_settings(self, name: str, unrecorded: list[Edit]) -> list[Edit]:
+        """Leave out the differences that are progress. In a scheduler of the user's own, the
+        settings are known only as the values that stepping it leaves unchanged.
+        """
         arguments, stored = arguments_of(self._unit.schedulers[name]), self._replay.record(name)
 
         def is_argument(edit: Edit) -> bool:
@@ -196,14 +197,14 @@ class Comparison:
             named = key in arguments and not _COUNT.fullmatch(key)
             return named or repeats_initial_values(edit.key, edit.new)
 
-        outcome = None if name in self._replay.plateaus else self._replay.run_if_possible([name])
+        outcome = self._replay.run_if_possible([name])
         if outcome is None or name not in outcome.states:
-            return list(filter(is_argument, unproven))
+            return list(filter(is_argument, unrecorded))
         stepped = settings_in(outcome.states[name])
         return [
             # A run with a record would have recorded these, had it seen the scheduler in time.
-            replace(edit, proven=bool(stored.kind) and (0, edit.key) not in stored.assumed)
-            for edit in unproven
+            replace(edit, recorded=bool(stored.kind) and (0, edit.key) not in stored.assumed)
+            for edit in unrecorded
             # What starts as zero or as nothing may be changed by another method than `step`.
             if same(edit.new, stepped.get(edit.key)) and (edit.new or is_argument(edit))
         ]
@@ -226,32 +227,28 @@ class Comparison:
                 logger.warning("%s", message)
 
     def _check_can_be_overruled(self, edit: Edit, file: str) -> None:
-        name, way_out = edit.name, "Build the scheduler that the run had, or pass settings='new'."
-        if name == self.name:
-            if edit.key == CLASS:  # AdamW, say, would apply Adam's weight decay in its own way.
-                raise MismatchError(
-                    f"{name!r} is now {edit.new}, which cannot go on as the {edit.old} in {file} "
-                    "would. Build the optimizer that the run had, or pass settings='new'."
-                )
+        """Refuse to keep a stored setting that the live object cannot be given."""
+        kind = "optimizer" if edit.name == self.name else "scheduler"
+        if edit.key == CLASS and kind == "optimizer":  # AdamW and Adam decay differently.
+            problem = f"is now {edit.new}, which cannot go on as the {edit.old} in {file} would"
+        elif edit.key == CLASS and not self._replay.is_same_kind(edit.name):
+            problem = f"is a {edit.new}, which cannot follow the schedule in {file}"
+        elif re.search(rf"\b{FUNCTION}( \d+)?'s ", edit.key):
+            problem = f"has another function than the one in {file}, and a file holds no code"
+        else:
             return
-        if re.search(rf"\b{FUNCTION}( \d+)?'s ", edit.key):
-            raise MismatchError(
-                f"{name!r} has another function than the one in {file}, and a file holds no code. "
-                f"{way_out}"
-            )
-        states = self._unit.note(name).state, self._replay.stored[name]
-        if edit.key == CLASS and not is_same_kind(*states):
-            raise MismatchError(
-                f"{name!r} is a {edit.new}, which cannot follow the schedule in {file}. {way_out}"
-            )
+        raise MismatchError(
+            f"{edit.name!r} {problem}. Build the {kind} that the run had, or pass settings='new'."
+        )
 
-    def records_in_effect(self, states: Mapping[str, object]) -> dict[str | None, Record]:
-        """What the run goes by once its schedulers have these states. None is the optimizer."""
-        result: dict[str | None, Record] = {None: self._in_effect(None, self._replay.origins)}
+    def records_in_effect(self, states: Mapping[str, object]) -> list[tuple[Note, Record]]:
+        """The note on each object, with what the run goes by once it has these scheduler states."""
+        result = [(self._unit.note(), self._in_effect(None, self._replay.origins))]
         for name in self._replay.stored:
-            record = result[name] = self._in_effect(name, [0])
-            table, now = record.table(0), settings_in(states[name])
+            record, now = self._in_effect(name, [0]), settings_in(states[name])
+            table = record.table(0)
             table |= {k: v for k, v in now.items() if k in table and repeats_initial_values(k, v)}
+            result.append((self._unit.note(name), record))
         return result
 
     def _in_effect(self, name: str | None, origins: Sequence[int | None]) -> Record:
@@ -265,7 +262,7 @@ class Comparison:
         record = replace(live, tables=tables, assumed=set())
         lost = [edit for edit in self._not_applied if edit.name == (name or self.name)]
         for edit in lost:
-            if not edit.proven:
+            if not edit.recorded:
                 record.assumed.add((edit.index, edit.key))
             elif edit.key == CLASS:
                 record.kind = edit.old
@@ -287,8 +284,8 @@ def _values(key: str, mine: Table, theirs: Table, current: Table) -> tuple[Any, 
     if first in mine and first in current:
         known = key in theirs and first in theirs
         return (theirs[key], mine[key], UNSET) if known else (UNSET, UNSET, UNSET)
-    old, new, value = (table.get(first, table.get(key, UNSET)) for table in (theirs, mine, current))
-    return old, new, value
+    old, new, now = (table.get(first, table.get(key, UNSET)) for table in (theirs, mine, current))
+    return old, new, now
 
 
 def _was_noted_late(table: Table) -> bool:
@@ -296,16 +293,20 @@ def _was_noted_late(table: Table) -> bool:
     return all(map(is_set_once, table))
 
 
-def _in_scheduler(name: str, live: Record, stored: Record, now: Table) -> Iterator[Edit]:
-    """Compare a scheduler's settings. ``now`` has those in its stored state."""
-    theirs = stored.table(0)
-    for key, new in live.table(0).items():
-        assumed = (0, key) in stored.assumed
-        is_current = key in now and _agree(key, new, now[key])
-        if key in theirs and not _agree(key, new, theirs[key]) and not (assumed and is_current):
-            yield Edit(name, 0, key, theirs[key], new)
-        elif (key not in theirs or assumed) and key in now and not is_current:
-            yield Edit(name, 0, key, now[key], new, proven=False)
+def _if_differs(edit: Edit, now: Any, *, assumed: bool) -> Edit | None:
+    """The edit, if the new value differs from the recorded one.
+
+    Where the file records none, or one that is only ``assumed``, the new value is compared with
+    the one that is ``now`` in the stored state.
+    """
+    is_current = _agree(edit.key, edit.new, now)
+    if edit.new is UNSET or (assumed and is_current):
+        return None
+    if edit.old is not UNSET and not _agree(edit.key, edit.new, edit.old):
+        return edit
+    if (edit.old is UNSET or assumed) and now is not UNSET and not is_current:
+        return replace(edit, old=now, recorded=False)
+    return None
 
 
 def _agree(key: str, first: Any, second: Any) -> bool:

@@ -9,6 +9,7 @@ not change is recorded.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, MutableMapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,9 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ckptreg._state import optimizers, schedules
 from ckptreg._state.edits import records
 from ckptreg._state.edits.records import Record, Table, options_of
+from ckptreg._state.objects import refill
 from ckptreg._state.shards import local
 
-Moment = Literal["open", "resume", "save"]
+Occasion = Literal["open", "resume", "save"]
 
 
 @dataclass
@@ -44,9 +46,6 @@ class Note:
     settled: bool = False
     norms: list[float] | None = None
 
-    def set(self, in_effect: Record, *, settled: bool) -> None:
-        self.in_effect, self.settled = in_effect, settled
-
 
 _notes: MutableMapping[Any, Note] = WeakIdKeyDictionary()
 
@@ -61,37 +60,41 @@ class Unit:
 
     @property
     def groups(self) -> list[Table]:
-        """mmengine's wrapper adds a group with no parameters, which its schedulers drive too."""
+        """The groups that schedulers set. mmengine's wrapper adds one with no parameters."""
         return list(getattr(self.optimizer, "param_groups", ()))
 
-    def driven(self, names: Iterable[str]) -> set[str]:
-        """The options that these schedulers set."""
-        return {key for name in names for key in schedules.driven(self.schedulers[name])}
+    def undo_groups_with(self, undo: ExitStack) -> None:
+        """Have ``undo`` give the parameter groups exactly the entries that they have now."""
+        for index, group in enumerate(self.groups):
+            # The group is looked up again, since an optimizer's load replaces it.
+            undo.callback(lambda i, items: refill(self.groups[i], items), index, [*group.items()])
+
+    def options_set_by(self, names: Iterable[str]) -> set[str]:
+        """The options of the groups that these schedulers set."""
+        return {key for name in names for key in schedules.options_set_by(self.schedulers[name])}
 
     def note(self, name: str | None = None) -> Note:
         """The note on a scheduler, or by default on the optimizer."""
-        return _notes[self.schedulers[name] if name else self._groups_owner]
+        return _notes[self._subject(name)]
 
-    def take_notes(self, moment: Moment) -> None:
-        """Note what has not been seen before."""
-        subjects = [self._groups_owner, *self.schedulers.values()]
-        unseen = any(subject not in _notes for subject in subjects)
-        if unseen or (moment == "resume" and not self.note().settled):
-            self._note_afresh(subjects)
-        own, groups = self.note(), self.groups
-        own.options += map(options_of, groups[len(own.options) :])  # Added during training.
-        for record in (own.built, own.in_effect):
-            record.tables += [
-                records.group_table(g, late=True) for g in groups[len(record.tables) :]
-            ]
-        for subject in subjects:
-            note = _notes[subject]
-            # If nothing was trained between the first sight and a save, training came before it.
-            if moment == "save" and note.norms is not None and note.norms == self._weight_norms():
-                note.built = note.in_effect = self._record(subject, late=True)
-            if moment != "open":
+    def take_notes(self, occasion: Occasion) -> None:
+        """Note the objects and groups that are new, and what was set just before a resume."""
+        names = [None, *self.schedulers]
+        unseen = any(self._subject(name) not in _notes for name in names)
+        if unseen or (occasion == "resume" and not self.note().settled):
+            self._note_afresh(names)
+        own, groups = self.note(), self.groups  # Some may have been added during training.
+        own.options += map(options_of, groups[len(own.options) :])
+        for tables in (own.built.tables, own.in_effect.tables):
+            tables += [records.group_table(group, late=True) for group in groups[len(tables) :]]
+        for name in names:
+            note = self.note(name)
+            # Weights that are unchanged at a save were trained before they were first seen.
+            if occasion == "save" and note.norms is not None and note.norms == self._weight_norms():
+                note.built = note.in_effect = self._record(name, late=True)
+            if occasion != "open":
                 note.norms = None
-            note.settled |= moment == "save"
+            note.settled |= occasion == "save"
 
     def described(self) -> dict[str, Table]:
         """What a file is to say about the optimizer and the schedulers, by their names."""
@@ -100,28 +103,29 @@ class Unit:
             found[self.name] = {**self.note().in_effect.dump(), "schedulers": [*self.schedulers]}
         return found
 
-    @property
-    def _groups_owner(self) -> Any:
-        """The object that the note on the groups stays with. There may be no optimizer."""
+    def _subject(self, name: str | None) -> Any:
+        """The object that a note stays with. For lack of an optimizer, that is this unit."""
+        if name:
+            return self.schedulers[name]
         return self if self.optimizer is None else optimizers.innermost(self.optimizer)
 
-    def _note_afresh(self, subjects: list[Any]) -> None:
+    def _note_afresh(self, names: list[str | None]) -> None:
+        """Note each object anew, unless its note is settled or is from before some training."""
         counts = (schedules.count_in(s.state_dict()) for s in self.schedulers.values())
         trained = any(counts) or optimizers.has_stepped(self.optimizer)
         norms = self._weight_norms() if trained is None else None
         options = [options_of(group) for group in self.groups]
-        for subject in subjects:
-            old = _notes.get(subject)
-            if old and (old.settled or trained or old.norms not in (None, norms)):
-                continue
-            record = self._record(subject, late=bool(trained))
-            state = None if subject is self._groups_owner else records.data_in(subject.state_dict())
-            _notes[subject] = Note(record, record, list(options), state, norms=norms)
+        for name in names:
+            old = _notes.get(subject := self._subject(name))
+            if not (old and (old.settled or trained or old.norms not in (None, norms))):
+                record = self._record(name, late=bool(trained))
+                state = records.without_code(subject.state_dict()) if name else None
+                _notes[subject] = Note(record, record, list(options), state, norms=norms)
 
-    def _record(self, subject: Any, *, late: bool) -> Record:
-        if subject is self._groups_owner:
-            return records.of_optimizer(self.optimizer, self.groups, late=late)
-        return records.of_scheduler(subject, late=late)
+    def _record(self, name: str | None, *, late: bool) -> Record:
+        if name:
+            return records.of_scheduler(self.schedulers[name], late=late)
+        return records.of_optimizer(self.optimizer, self.groups, late=late)
 
     def _weight_norms(self) -> list[float]:
         """The norms of a few of the trained weights, which change with every step."""

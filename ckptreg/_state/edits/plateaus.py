@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ckptreg._state import schedules
-from ckptreg._state.edits.records import Table, is_same_kind, is_set_once, same
+from ckptreg._state.edits.records import Table, is_set_once, same
 from ckptreg._state.edits.replay import Replay
 
 # The best score so far means nothing once one of these has changed.
@@ -22,53 +22,45 @@ def with_progress(start: Table, stored: Mapping[str, Any], edited: Collection[st
     return {key: stored.get(key, v) if key in progress else v for key, v in start.items()}
 
 
-def cut_rates(
-    replay: Replay, name: str, replayable: Sequence[str], uncut: Sequence[Table]
-) -> list[Table]:
+def cut_rates(replay: Replay, name: str, uncut: Sequence[Table]) -> list[Table]:
     """For each group, the new rate with the cuts that the stored run has made.
 
     Args:
         replay: The live unit, and what the file holds for it.
         name: The plateau scheduler.
-        replayable: The other schedulers, which have been replayed.
-        uncut: The options that this replay gave.
+        uncut: The options that a replay of the other schedulers gave.
     """
     scheduler, stored = replay.unit.schedulers[name], replay.stored.get(name, {})
     key = schedules.main_option(scheduler)
-    if stored and not schedules.follows_scores(stored):
+    if stored and not schedules.is_plateau(stored):
         return [{} for _ in uncut]  # The run had another kind of scheduler, which made no cuts.
-    replayable = [other for other in replayable if key in replay.unit.driven([other])]
-    before = _before_cuts(replay, key, replayable, stored)
-    last = schedules.last_values(stored)
-    result: list[Table] = []
+    before, last = _before_cuts(replay, key, stored), schedules.last_values(stored)
+    result: list[Table] = [{} for _ in uncut]
     for index, options in enumerate(uncut):
         current = replay.options[index].get(key, last[index] if index < len(last) else None)
         if current is None or not (rate := float(options[key])):
-            result.append({})
             continue
         old = before[index]
         if old is None:  # The rate is taken to be unedited if cuts can explain the stored one.
             old = rate if _could_cut(stored, rate, float(current), index) else current
         floor = min(_floor(vars(scheduler), index), rate)
         if same(float(old), rate) and current >= floor:
-            result.append({key: current})
+            result[index][key] = current
         else:
             share = float(current) / float(old) if old else 1
-            result.append({key: options[key] * max(share, floor / rate)})
+            result[index][key] = options[key] * max(share, floor / rate)
     return result
 
 
-def _before_cuts(
-    replay: Replay, key: str, replayable: Sequence[str], stored: Mapping[str, Any]
-) -> list[Any]:
+def _before_cuts(replay: Replay, key: str, stored: Mapping[str, Any]) -> list[Any]:
     """Each group's stored value as it would be without the cuts, or None if that is not known."""
     unit = replay.unit
     bases = [replay.old_base(index, key) for index in range(len(unit.groups))]
+    others = (name for name in unit.schedulers if name not in replay.plateaus)
+    replayable = [name for name in others if key in unit.options_set_by([name])]
     if not replayable:
         return bases
-    if None in bases or not all(
-        is_same_kind(unit.note(n).state, replay.stored.get(n)) for n in replayable
-    ):
+    if None in bases or not all(map(replay.is_same_kind, replayable)):
         # The stored schedule cannot be replayed. If it was a warm-up, it may be over.
         return [
             base if base and _could_cut(stored, base, now.get(key, 0), index) else None
@@ -93,5 +85,6 @@ def _could_cut(stored: Mapping[str, Any], start: float, end: float, group: int) 
 
 
 def _floor(state: Mapping[str, Any], group: int) -> float:
+    """The lowest value to which a plateau scheduler may cut a group's rate."""
     floors = state.get("min_lrs") or state.get("min_values") or ()
     return float(floors[group]) if group < len(floors) else 0.0

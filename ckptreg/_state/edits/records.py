@@ -18,19 +18,17 @@ import torch
 
 from ckptreg._formats.limits import MalformedError
 from ckptreg._state import optimizers, schedules, zero
-from ckptreg._state.transaction import detached
+from ckptreg._state.objects import copy_of
 
 Table = dict[str, Any]
 
-# How the keys begin under which the numbers in a scheduler's function are recorded.
-FUNCTION = "function"
-# The same for the settings that an optimizer keeps outside its groups, as a Noam wrapper does.
-OUTSIDE_GROUPS = "its "
-# The same for the settings of the schedulers in a wrapper that has no optimizer of its own.
-WRAPPED = "inner scheduler "
+# Prefixes of the keys in a record. They are worded to be read in messages.
+FUNCTION = "function"  # The numbers in a scheduler's function.
+OUTSIDE_GROUPS = "its "  # What an optimizer keeps outside its groups, as a Noam wrapper does.
+WRAPPED = "inner scheduler "  # The settings of the schedulers in a wrapper with no optimizer.
 
 # Entries of a scheduler's state that say how far it has got, or that only affect what it prints.
-_PROGRESS = frozenset(
+PROGRESS = frozenset(
     [
         *schedules.COUNTERS,
         *schedules.LAST_VALUES,
@@ -91,7 +89,7 @@ class Record:
 
 def options_of(group: Mapping[str, Any]) -> Table:
     """A copy of a parameter group's settings."""
-    return {key: detached(value) for key, value in optimizers.settings_of(group).items()}
+    return {key: copy_of(value) for key, value in optimizers.settings_of(group).items()}
 
 
 def is_set_once(key: str) -> bool:
@@ -104,27 +102,25 @@ def repeats_initial_values(key: str, value: Any) -> bool:
     return key.endswith(BASES) and isinstance(value, list) and not key.startswith(WRAPPED)
 
 
-def concerns(key: str, options: Collection[str]) -> bool:
+def goes_with(key: str, options: Collection[str]) -> bool:
     """Whether a key is one of these options, or goes with one as ``max_lr`` and ``lr_scale`` do."""
     return any(key == o or key.endswith(f"_{o}") or key == f"{o}_scale" for o in options)
 
 
 def of_optimizer(outermost: Any, groups: list[Table], *, late: bool) -> Record:
-    """``late`` says that training has begun, so that only what it leaves alone can be recorded."""
+    """An optimizer's record. If it is ``late``, it has only what training cannot have changed."""
     optimizer = optimizers.innermost(outermost)
     defaults = dict(getattr(optimizer, "defaults", None) or {})
     if late:  # A rate that is a tensor is shared with the groups, and changed in place.
         defaults = {k: v for k, v in defaults.items() if not isinstance(v, torch.Tensor)}
-    shared = {} if late else _outside_groups(outermost)
+    shared = {} if late or outermost is None else _outside_groups(outermost)
     tables = [group_table(group, late=late) | shared for group in groups]
     return Record(type(optimizer).__name__, tables, group_table(defaults, late=False))
 
 
 def _outside_groups(optimizer: Any) -> Table:
     """The constructor's arguments that are entries of the state dict, so that a load sets them."""
-    if optimizer is None or zero.inside(optimizer):  # ZeRO's state dict takes all the ranks.
-        return {}
-    state, arguments = optimizer.state_dict(), arguments_of(optimizer)
+    state, arguments = zero.own_state(optimizer), arguments_of(optimizer)
     return {
         OUTSIDE_GROUPS + key: value
         for key, value in (state.items() if isinstance(state, dict) else ())
@@ -138,15 +134,16 @@ def group_table(group: Mapping[str, Any], *, late: bool) -> Table:
 
 
 def of_scheduler(scheduler: Any, *, late: bool) -> Record:
-    parts, table = list(schedules.parts(scheduler)), settings_in(scheduler.state_dict())
+    """A scheduler's record. If it is ``late``, it has only what training cannot have changed."""
+    table, optimizer = settings_in(scheduler.state_dict()), schedules.optimizer_of(scheduler)
     if late:
-        # Any attribute of a user's own scheduler, or of a callable object, may be one that counts.
+        # Training may change any attribute of a user's own scheduler, or of a callable object.
         known = schedules.is_from_a_known_library(scheduler)
         table = {k: v for k, v in table.items() if known and not k.endswith("lr_lambdas")}
-    elif schedules.optimizer_of(scheduler) is None:  # It may schedule anything, and hold anything.
+    elif optimizer is None:  # It may schedule anything, and hold anything.
         arguments = arguments_of(scheduler)
         table = {key: value for key, value in table.items() if key.lstrip("_") in arguments}
-    if schedules.optimizer_of(scheduler) is None:
+    if optimizer is None:
         for number, held in enumerate(schedules.held_by(scheduler), start=1):
             settings = of_scheduler(held, late=True).table(0)
             table |= {f"{WRAPPED}{number}'s {key}": value for key, value in settings.items()}
@@ -154,7 +151,7 @@ def of_scheduler(scheduler: Any, *, late: bool) -> Record:
     for number, function in enumerate(functions.values(), start=1):
         label = f"{FUNCTION} {number}'s" if len(functions) > 1 else f"{FUNCTION}'s"
         table |= {f"{label} {k}": v for k, v in _function_table(function, late=late).items()}
-    outer, *inner = (type(part).__name__ for part in parts)
+    outer, *inner = (type(part).__name__ for part in schedules.parts(scheduler))
     return Record(f"{outer} of {', '.join(inner)}" if inner else outer, [table])
 
 
@@ -216,21 +213,12 @@ def settings_in(state: Any) -> Table:
     """The settings in a scheduler's state. Those of inner schedulers get a prefix."""
     if not isinstance(state, Mapping):
         return {}
-    inner = schedules.inner_states(state)
-    table = table_of({k: v for k, v in state.items() if k not in {*_PROGRESS, "_schedulers"}})
+    table = table_of({k: v for k, v in state.items() if k not in {*PROGRESS, "_schedulers"}})
+    inner = {f"schedulers[{i}]": part for i, part in enumerate(state.get("_schedulers", ()))}
+    inner |= {key: vars(value) for key, value in state.items() if schedules.is_inner(value)}
     for label, part in inner.items():
-        table.pop(label, None)
         table |= {f"{label}.{key}": value for key, value in settings_in(part).items()}
     return table
-
-
-def is_same_kind(live: Any, stored: Any) -> bool:
-    """Whether two schedulers' states have the same settings, but for a few that versions add."""
-    mine, theirs = (
-        {key for key in settings_in(state) if not key.rpartition(".")[2].startswith("_")}
-        for state in (live, stored)
-    )
-    return stored is not None and (mine <= theirs or theirs <= mine)
 
 
 def table_of(values: Mapping[Any, Any]) -> Table:
@@ -271,14 +259,12 @@ def same(first: Any, second: Any) -> bool:
     return type(first) is type(second) and bool(first == second)
 
 
-def data_in(state: Any) -> Any:
+def without_code(state: Any) -> Any:
     """A copy of a scheduler's state without its functions, which would keep the scheduler alive."""
-    if schedules.is_inner(state):
-        state = schedules.Attributes(vars(state))
+    state = vars(state) if schedules.is_inner(state) else state
     if isinstance(state, Mapping) and not isinstance(state, Counter):
-        kept = {key: data_in(value) for key, value in state.items()}
-        kind = schedules.Attributes if type(state) is schedules.Attributes else dict
-        return kind({key: value for key, value in kept.items() if value is not _NOT_DATA})
+        kept = {key: without_code(value) for key, value in state.items()}
+        return {key: value for key, value in kept.items() if value is not _NOT_DATA}
     if type(state) is list and state and all(type(item) is dict for item in state):
-        return [data_in(item) for item in state]
-    return _NOT_DATA if _comparable(state) is _NOT_DATA else detached(state)
+        return [without_code(item) for item in state]
+    return _NOT_DATA if _comparable(state) is _NOT_DATA else copy_of(state)

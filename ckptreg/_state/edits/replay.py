@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptreg._errors import CheckpointError, MismatchError, advice, listing, logger
 from ckptreg._state import optimizers, schedules
 from ckptreg._state.edits.notes import Unit
 from ckptreg._state.edits.records import (
+    PROGRESS,
     Record,
     Table,
-    data_in,
     options_of,
     same,
     settings_in,
     table_of,
+    without_code,
 )
-from ckptreg._state.transaction import detached
+from ckptreg._state.objects import copy_of
 
 
-@dataclass
-class Outcome:
-    """The states of the schedulers that could be stepped, and the options that they left."""
+class Outcome(NamedTuple):
+    """The states of the schedulers that could be stepped, and the options before and after."""
 
     states: dict[str, Any]
+    start: list[Table]
     options: list[Table]
 
 
@@ -46,6 +46,9 @@ class Replay:
         position: Where the run is, if its trainer says so.
         next_step: The step that the run goes on with.
         updates: How often the stored optimizer had stepped, if it counts that.
+        tables: The stored options in the form in which they are compared.
+        plateaus: The schedulers that scores steer, and that therefore cannot be replayed.
+        skipped: The other schedulers that are not resumed.
     """
 
     unit: Unit
@@ -57,26 +60,27 @@ class Replay:
     next_step: int
     updates: int | None
 
-    @cached_property
-    def tables(self) -> list[Table]:
-        """The stored options in the form in which they are compared."""
-        return [table_of(options) for options in self.options]
-
-    @cached_property
-    def plateaus(self) -> list[str]:
-        """The schedulers that scores steer."""
-        return [
-            n for n in self.unit.schedulers if schedules.follows_scores(self.unit.note(n).state)
-        ]
-
-    @cached_property
-    def skipped(self) -> list[str]:
-        """The schedulers that are not resumed, and that scores do not steer."""
-        return [name for name in self.unit.schedulers if name not in [*self.stored, *self.plateaus]]
+    def __post_init__(self) -> None:
+        unit = self.unit
+        self.tables = [table_of(options) for options in self.options]
+        self.plateaus = [n for n in unit.schedulers if schedules.is_plateau(unit.note(n).state)]
+        self.skipped = [n for n in unit.schedulers if n not in [*self.stored, *self.plateaus]]
 
     def record(self, name: str | None = None) -> Record:
         """The file's record of a scheduler, or by default of the optimizer. It may be empty."""
         return self.records.get(name or self.unit.name or "", Record())
+
+    def is_same_kind(self, name: str) -> bool:
+        """Whether a scheduler has the stored one's settings, but for a few that versions add."""
+        mine, theirs = (
+            {key for key in settings_in(state) if not key.rpartition(".")[2].startswith("_")}
+            for state in (self.unit.schedulers[name].state_dict(), self.stored.get(name))
+        )
+        return name in self.stored and (mine <= theirs or theirs <= mine)
+
+    def first_state(self, name: str) -> Any:
+        """A scheduler's state before its first step."""
+        return _overlaid(self.unit.schedulers[name].state_dict(), self.unit.note(name).state)
 
     def old_base(self, index: int, key: str) -> Any:
         """The value that a stored group was built with, or None if that is not known."""
@@ -89,7 +93,7 @@ class Replay:
         return record.table(origin).get(key, record.defaults.get(key) if inherits else None)
 
     def run_if_possible(self, names: Sequence[str]) -> Outcome | None:
-        """As ``run``, for a caller that has another way where the schedulers cannot get there."""
+        """As ``run``, but gives None if the schedulers cannot be stepped that far."""
         try:
             return self.run(names)
         except MismatchError as error:
@@ -97,39 +101,39 @@ class Replay:
             return None
 
     def run(self, names: Sequence[str], *, stored_start: Sequence[Table] | None = None) -> Outcome:
-        """Step the named schedulers. The live objects are left as they were.
+        """Step the named schedulers, except for plateau ones. Nothing live stays changed.
 
         With ``stored_start``, the stored run's first values for each group, it is that run's
         schedule that is stepped through, and not the live one.
         """
         unit, as_stored = self.unit, stored_start is not None
+        names = [name for name in names if name not in self.plateaus]
         with _undone_afterwards(unit, names):
-            live_counts = {n: schedules.count_in(unit.schedulers[n].state_dict()) for n in names}
+            live = {n: schedules.count_in(unit.schedulers[n].state_dict()) for n in names}
             # timm's schedulers go straight to a step. All others are stepped one by one.
-            resumed = {name: unit.schedulers[name] for name in names if name in self.stored}
-            direct = [name for name in resumed if schedules.takes_the_step(resumed[name])]
-            steps = {name: self._last_step_given(name) for name in direct}
-            counts = {}
-            for name in (name for name in names if name not in direct):
+            steps, counts = {}, {}
+            for name in names:
+                if name in self.stored and schedules.is_like_timms(unit.schedulers[name]):
+                    steps[name] = self._last_step_given(name)
+                    continue
                 self._rewind(name, as_stored=as_stored)
-                if (count := self._count(name, live_counts[name], as_stored=as_stored)) is not None:
+                if (count := self._count(name, live[name], as_stored=as_stored)) is not None:
                     counts[name] = count
             for group, start in zip(unit.groups, self.start(names), strict=True):
-                group.update(detached(start))
+                group.update(copy_of(start))
             for group, start in zip(unit.groups, stored_start or (), strict=False):
                 group.update(start)
             order = sorted(counts, key=self._was_stepped_last)
             pairs = [(unit.schedulers[name], counts[name]) for name in order]
-            schedules.step_through(
-                pairs, self.position.epoch_length if self.position and not as_stored else 0
-            )
+            epoch_length = self.position.epoch_length if self.position and not as_stored else 0
+            schedules.step_through(pairs, epoch_length)
             for name in counts:
                 self._finish_epoch(name)
             for name, step in steps.items():
                 self._rewind(name, as_stored=as_stored)
                 schedules.go_to_step(unit.schedulers[name], step)
-            states = {n: detached(unit.schedulers[n].state_dict()) for n in [*counts, *steps]}
-            return Outcome(states, [options_of(group) for group in unit.groups])
+            states = {n: copy_of(unit.schedulers[n].state_dict()) for n in [*counts, *steps]}
+            return Outcome(states, self.start(names), [options_of(group) for group in unit.groups])
 
     def start(self, names: Sequence[str]) -> list[Table]:
         """The groups' options before the schedulers' first step."""
@@ -138,14 +142,13 @@ class Replay:
 
     def _rewind(self, name: str, *, as_stored: bool) -> None:
         """Put a scheduler at its start, with its own settings or with the stored ones."""
-        scheduler = self.unit.schedulers[name]
-        state = overlaid(scheduler.state_dict(), self.unit.note(name).state)
+        state = self.first_state(name)
         if as_stored:
-            state = overlaid(state, _without_progress(self.stored[name]))
-        scheduler.load_state_dict(detached(state))
+            state = _overlaid(state, without_code(self.stored[name]), ignoring=PROGRESS)
+        self.unit.schedulers[name].load_state_dict(copy_of(state))
 
     def _count(self, name: str, live: int | None, *, as_stored: bool) -> int | None:
-        """How many steps a scheduler that has just been rewound is behind."""
+        """How many steps a rewound scheduler is to take. ``live`` is its count before that."""
         scheduler, stored = self.unit.schedulers[name], self.stored.get(name)
         if not schedules.can_be_stepped(scheduler):
             return None
@@ -199,27 +202,18 @@ class Replay:
         return likeliest
 
 
-def overlaid(state: Any, other: Any) -> Any:
+def _overlaid(state: Any, other: Any, ignoring: Collection[str] = ()) -> Any:
     """A copy of a scheduler's state with the values of another, in inner schedulers too."""
     if not (isinstance(state, Mapping) and isinstance(other, Mapping)):
         return state
-    result = {**state, **other}
+    result = {**state, **{key: value for key, value in other.items() if key not in ignoring}}
     if "_schedulers" in state and "_schedulers" in other:
         pairs = zip(state["_schedulers"], other["_schedulers"], strict=True)
-        result["_schedulers"] = [overlaid(*pair) for pair in pairs]
+        result["_schedulers"] = [_overlaid(*pair, ignoring) for pair in pairs]
     for key, inner in state.items():
         if schedules.is_inner(inner):
             result[key] = copy.copy(inner)
-            vars(result[key]).update(detached(overlaid(vars(inner), other.get(key, {}))))
-    return result
-
-
-def _without_progress(state: Any) -> Any:
-    data, settings = data_in(state), settings_in(state)
-    result = {key: value for key, value in data.items() if key in settings}
-    result |= {k: _without_progress(v) for k, v in data.items() if type(v) is schedules.Attributes}
-    if "_schedulers" in data:
-        result["_schedulers"] = [_without_progress(inner) for inner in data["_schedulers"]]
+            vars(result[key]).update(copy_of(_overlaid(vars(inner), other.get(key, {}), ignoring)))
     return result
 
 
@@ -230,9 +224,9 @@ def _undone_afterwards(unit: Unit, names: Sequence[str]) -> Iterator[None]:
         warnings.simplefilter("ignore")  # Schedulers warn if the optimizer has not stepped.
         for scheduler in (unit.schedulers[name] for name in names):
             state = scheduler.state_dict()
-            undo.callback(scheduler.load_state_dict, detached(state))
-            scheduler.load_state_dict(detached(overlaid(state, {})))  # Copies of inner schedulers.
-        undo.callback(undo_for_groups(unit))
+            undo.callback(scheduler.load_state_dict, copy_of(state))
+            scheduler.load_state_dict(copy_of(_overlaid(state, {})))  # This copies inner ones.
+        unit.undo_groups_with(undo)
         for group in unit.groups:
             group.update(options_of(group))  # Copies, since a tensor is changed in place.
         # A hand-written scheduler may step the optimizer too. Without gradients that does nothing.
@@ -250,16 +244,3 @@ def _undone_afterwards(unit: Unit, names: Sequence[str]) -> Iterator[None]:
                 "was changed. Give it settings that reach that step"
                 + advice(f", or pass skip={[*names]!r}.", ".")
             ) from error
-
-
-def undo_for_groups(unit: Unit) -> Callable[[], None]:
-    """A function that gives a unit's parameter groups exactly the entries that they have now."""
-    copies = [dict(group) for group in unit.groups]
-
-    def put_back() -> None:
-        for group, entries in zip(unit.groups, copies, strict=False):
-            for key in group.keys() - entries.keys():
-                del group[key]
-            group.update(entries)
-
-    return put_back

@@ -1,18 +1,19 @@
-"""Trained parameters that belong to no module of the state, such as a learnt temperature.
+"""Loose parameters: trained ones that are in no module of the state, as a learnt temperature is.
 
 No state dict holds their values, so the file's header does, by their place in their optimizer.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ckptreg._errors import ConfigError
 from ckptreg._formats.stored import leaves
-from ckptreg._state.optimizers import innermost, parameters_of
+from ckptreg._formats.tensors import memory_key
+from ckptreg._state.optimizers import moments_of, parameters_of
 from ckptreg._state.shards import is_sharded, local
 
 
@@ -25,7 +26,7 @@ def unsaved(optimizer: Any, names: Mapping[int, Any], states: Any) -> dict[int, 
     if not (found := outside_modules(optimizer, names)):
         return {}
     held = {_identity(value) for value in leaves(states) if isinstance(value, torch.Tensor)}
-    moments = getattr(innermost(optimizer), "state", {})
+    moments = moments_of(optimizer) or {}
     return {
         number: parameter
         for number, parameter in enumerate(found)
@@ -35,6 +36,7 @@ def unsaved(optimizer: Any, names: Mapping[int, Any], states: Any) -> dict[int, 
 
 
 def capture(name: str, optimizer: Any, names: Mapping[int, Any], states: Any) -> dict[int, Any]:
+    """The values that the header is to hold for one optimizer."""
     found = unsaved(optimizer, names, states)
     if any(map(is_sharded, found.values())):
         raise ConfigError(
@@ -44,15 +46,6 @@ def capture(name: str, optimizer: Any, names: Mapping[int, Any], states: Any) ->
     return {number: parameter.detach() for number, parameter in found.items()}
 
 
-def fill(parameters: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
-    with torch.no_grad():
-        for parameter, value in zip(parameters, values, strict=True):
-            parameter.copy_(value)
-
-
 def _identity(tensor: torch.Tensor) -> Any:
     """What a parameter shares with its entry in a state dict."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
-        return id(tensor)
-    tensor = local(tensor)
-    return (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.dtype)
+    return memory_key(local(tensor)) or id(tensor)
