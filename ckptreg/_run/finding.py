@@ -49,8 +49,17 @@ def find_latest(
         CorruptCheckpointError: Every checkpoint is damaged.
         DivergedError: Every checkpoint is marked.
     """
-    run = Directory(store_at(directory, storage_options), Policy.of(plugins, layout))
-    return verified(newest_sound, run)
+    return verified(newest_sound, directory_at(directory, plugins, layout, storage_options))
+
+
+def directory_at(
+    path: Source,
+    plugins: Iterable[PluginSpec],
+    layout: Layout | None = None,
+    options: StorageOptions = None,
+) -> Directory:
+    """A run's directory, to be read."""
+    return Directory(store_at(path, options), Policy.of(plugins, layout))
 
 
 def verified(find: Callable[[Directory], File | None], run: Directory) -> Path | str | None:

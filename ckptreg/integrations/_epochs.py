@@ -18,9 +18,13 @@ class EpochData:
 
     No hook point lies between a runner and its loader. So a ``ResumableLoader`` takes the loader's
     place from the last hook before an epoch until the first batch has come.
+
+    Attributes:
+        generators: Held as a resume has left them, until the runner begins to read.
     """
 
     def __init__(self) -> None:
+        self.generators = Generators()
         self._batches = ResumableLoader(())
         self._loaded: Mapping[str, Any] | None = None
         self._replaced: tuple[Any, str] | None = None
@@ -39,6 +43,7 @@ class EpochData:
 
     def stand_in(self, runner: Any, attribute: str, epoch: int) -> int:
         """Replace the runner's loader. Gives the number of batches that will be skipped."""
+        self.generators.put_back()
         loader, loaded, self._loaded = getattr(runner, attribute), self._loaded, None
         if not isinstance(loader, DataLoader):  # A custom loop may need more of it than batches.
             return 0

@@ -1,4 +1,4 @@
-"""How closely weights must fit a model under the Hooks.
+"""How closely weights must fit a model under the adapters.
 
 OpenMMLab's users fine-tune with another class count and evaluate released files that hold more
 than the model does. Both are allowed here, but a load that points to the wrong file is not.
@@ -7,7 +7,7 @@ than the model does. Both are allowed here, but a load that points to the wrong 
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import nn
@@ -19,7 +19,8 @@ from ckptreg._session.loading import load_module
 from ckptreg._state import divergence
 from ckptreg._state.requirements import Requirements
 from ckptreg._state.wrappers import Unwrapped
-from ckptreg._storage.sources import Source, StorageOptions
+from ckptreg._storage.sources import Source
+from ckptreg.integrations._options import Options
 
 # The usual names of learned tensors, for a spare key about which the model itself says nothing.
 _LEARNED = re.compile(
@@ -33,20 +34,19 @@ _NUMBERS = re.compile(r"\d+")
 def fill(
     module: nn.Module,
     source: Source | Mapping[str, Any],
-    *,
+    options: Options,
     purpose: Purpose,
-    plugins: Iterable[Any],
-    strict: bool,
     key: str | None = None,
+    *,
     name: str | None = None,
     averages: Container[str] = (),
-    storage_options: StorageOptions = None,
-) -> LoadReport:
+) -> None:
     """Load weights into a module, all or nothing.
 
     ``name`` is what messages call a source that is a mapping. ``averages`` are the keys of an EMA
     copy that lives among the module's buffers, which do not count towards its size.
     """
+    strict, plugins, storage_options = options.strict, options.plugins, options.storage_options
 
     def accept(report: LoadReport) -> None:
         if strict and purpose == "init":
@@ -59,7 +59,6 @@ def fill(
         module, source, plugins, requirements, key, storage_options, accept=accept, name=name
     )
     divergence.remember_loaded([module], str(report.source))
-    return report
 
 
 def _check_warm_start(report: LoadReport, averages: Container[str]) -> None:

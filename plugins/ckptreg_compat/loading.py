@@ -17,6 +17,7 @@ from torch import nn
 
 from ckptreg import ConfigError, History, LoadReport, MismatchError
 from ckptreg._errors import listing
+from ckptreg._run.finding import directory_at
 from ckptreg._secrets import scrub
 from ckptreg._session.loading import load_module
 from ckptreg._session.opened import open_weights
@@ -26,7 +27,7 @@ from ckptreg_compat.configs import option
 from ckptreg_compat.messages import speaking_to
 from ckptreg_compat.ranks import world_size
 from ckptreg_compat.resuming import best_scores
-from ckptreg_compat.searching import FilePath, log_search, open_run
+from ckptreg_compat.searching import FilePath, log_search
 
 _SMALL_ENTRIES = ("epoch", "config", "metrics", "max_accuracy", "max_miou", "scaler", "amp")
 _CHECK_CONFIG = "Check that the config builds the model that this file was trained with."
@@ -153,7 +154,7 @@ class Loader:
         folder, name = os.path.split(os.path.expanduser(self._source))
         match, history = self._policy.layout.match(name), History()
         if match and os.path.isdir(folder or "."):
-            history = open_run(folder or ".", self._policy).history
+            history = directory_at(folder or ".", [self._policy]).history
         # A best that came between two saves is newer than the latest file, and stays in its run.
         up_to = None if match and match.role == "latest" else self.next_epoch - 1
         return best_scores(self._policy.tracks, self.entries, history, up_to)

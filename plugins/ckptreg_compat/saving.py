@@ -6,10 +6,9 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from ckptreg import Checkpoint, History, Layout, Track, hookimpl
-from ckptreg.integrations._checkpointer import TrainerCheckpointer
+from ckptreg import Checkpoint, Checkpointer, History, Layout, Track, hookimpl
 from ckptreg_compat.messages import speaking_to
 from ckptreg_compat.searching import FilePath, log_search
 
@@ -21,14 +20,14 @@ def writer(
     plugins: Iterable[Any],
     logger: logging.Logger,
     layout: Layout | None = None,
-) -> Iterator[TrainerCheckpointer]:
+) -> Iterator[Checkpointer]:
     """The run's writer for one call, while the core's messages go to the script's log."""
     log_search(directory, logger)
     # The other ranks are not in this call, so it must not wait for them. The directory is free
     # between calls, so a `ckptreg prune` may be at work in it, and must not end the run.
     options: Any = {"plugins": plugins, "layout": layout, "distributed": False, "lock_timeout": 600}
-    with speaking_to(logger), TrainerCheckpointer(directory, state, **options) as run:
-        yield cast(TrainerCheckpointer, run)
+    with speaking_to(logger), Checkpointer(directory, state, **options) as run:
+        yield run
 
 
 def report_save(saved: Checkpoint | None, logger: logging.Logger) -> bool:

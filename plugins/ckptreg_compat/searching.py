@@ -8,10 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from ckptreg import ConfigError, DivergedError
-from ckptreg._policy.policy import Policy
 from ckptreg._run import finding
-from ckptreg._run.directory import Directory
-from ckptreg._storage.sources import store_at
 from ckptreg_compat.messages import speaking_to
 
 FilePath = str | os.PathLike[str]
@@ -28,18 +25,15 @@ class Backlog(list[tuple[int, str]]):
 _backlogs: defaultdict[str, Backlog] = defaultdict(Backlog)
 
 
-def open_run(directory: FilePath, policy: Any) -> Directory:
-    """A run's directory, to be read."""
-    return Directory(store_at(directory), Policy.of([policy]))
-
-
 def find_newest(output_dir: FilePath, policy: Any) -> str | None:
     """Print a directory's checkpoints, and give the newest sound one under the caller's path."""
     names = os.listdir(output_dir) if os.path.isdir(output_dir) else []
     print(f"Checkpoints in {output_dir}: {sorted(filter(policy.layout.match, names))}")
     way_out = "To resume a file by its path, give that as --resume, with auto-resume off."
     with speaking_to(backlog_of(output_dir), way_out, DivergedError, ConfigError):
-        newest = finding.verified(finding.newest_to_resume, open_run(output_dir, policy))
+        newest = finding.verified(
+            finding.newest_to_resume, finding.directory_at(output_dir, [policy])
+        )
     return None if newest is None else os.path.join(output_dir, os.path.basename(newest))
 
 

@@ -17,7 +17,6 @@ from ckptreg import ConfigError, CorruptCheckpointError
 from ckptreg._errors import warn
 from ckptreg._state import divergence
 from ckptreg._state.wrappers import Unwrapped
-from ckptreg.integrations._checkpointer import TrainerCheckpointer
 from ckptreg_compat.configs import assign, option, training_state
 from ckptreg_compat.gradients import get_grad_norm
 from ckptreg_compat.loading import opened
@@ -193,7 +192,7 @@ def _save_beside(
 
 
 def _save_best(
-    run: TrainerCheckpointer,
+    run: ckptreg.Checkpointer,
     epoch: int,
     model: nn.Module,
     metrics: Mapping[str, Any],
@@ -205,10 +204,11 @@ def _save_best(
     scores = {"miou": metrics["max_miou"], "max_accuracy": metrics.get("max_accuracy") or None}
     saved = run.history.at(epoch)
     if saved and _holds(ckptreg.read(saved.path), model, metrics):
-        run.saved_step = epoch
-    elif saved and os.path.basename(saved.path) != run.layout.best:
+        run.record_metrics(epoch, scores)
+        return
+    if saved and os.path.basename(saved.path) != run.layout.best:
         logger.warning(f"Epoch {epoch} has changed since its save, so {saved.path} is replaced.")
-    run.record_validation(epoch, scores)
+    run.save(epoch, scores, only_if_best=True)
 
 
 def _holds(data: Mapping[str, Any], model: nn.Module, metrics: Mapping[str, Any]) -> bool:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckptreg._errors import ConfigError, NotFoundError
 from ckptreg._policy.lightning_layout import lightning_layout
-from ckptreg._policy.policy import Policy
 from ckptreg._run import finding
 from ckptreg._run.directory import Directory
 from ckptreg._session.loading import read
-from ckptreg._session.resuming import as_names
-from ckptreg._state.loader import has_own_state
-from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url, store_at
-from ckptreg.integrations._guest import GuestCheckpointer, check_options
+from ckptreg._state.loader import ResumableLoader, has_own_state
+from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url
+from ckptreg.integrations import _weights
+from ckptreg.integrations._checkpointer import TrainerCheckpointer, scores_among
+from ckptreg.integrations._options import Options
 from ckptreg.integrations.lightning import _files, _framework
-from ckptreg.integrations.lightning._fit import Fit
 from ckptreg.integrations.lightning._framework import pl
+from ckptreg.integrations.lightning._state import TrainerState
 
 
 class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
@@ -70,25 +72,26 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
         every_minutes: float | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        flags = {"background": background, "adopt": adopt, "check_finite": check_finite}
-        check_options(plugins, preemption, every_minutes, by_epoch=by_epoch, strict=strict, **flags)
+        self._options = Options.among(locals())
+        if not isinstance(by_epoch, bool):
+            raise ConfigError(f"by_epoch must be True or False, not {by_epoch!r}.")
         if type(interval) is not int or interval < 1:
             raise ConfigError(f"interval must be a whole number of 1 or more, not {interval!r}.")
         text = as_text(dirpath).rstrip("/")
         self.dirpath = text if is_url(text) else os.path.realpath(os.path.expanduser(text))
-        self._plugins, self._by_epoch, self._interval = plugins, by_epoch, interval
-        self._flags, self._cadence = flags, (preemption, every_minutes)
-        self._init_from, self._init_options = init_from, {"key": init_key, "strict": strict}
-        self._skip = as_names(skip)
-        self._layout, self._storage_options = lightning_layout(by_epoch=by_epoch), storage_options
+        self._by_epoch, self._interval = by_epoch, interval
+        self._layout, self._state = lightning_layout(by_epoch=by_epoch), TrainerState()
         self._newest: str | None = None
-        self._fit: Fit | None = None
-        self._first_step = self._last_step = self._step_before_batch = 0
+        self._checkpointer: TrainerCheckpointer | None = None
+        self._earlier_metrics: dict[str, Any] = {}  # What was logged before the last batch began.
+        self._first_step = self._last_step = self._step_before_batch = self._validated_at = -1
 
     @property
-    def checkpointer(self) -> GuestCheckpointer:
+    def checkpointer(self) -> TrainerCheckpointer:
         """The run's ``Checkpointer``, while ``fit`` is running."""
-        return self._running.checkpointer
+        if self._checkpointer is None:
+            raise ConfigError("LightningCallback has a Checkpointer only while fit() is running.")
+        return self._checkpointer
 
     @property
     def best_model_path(self) -> str:
@@ -120,43 +123,45 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _framework.check_trainer(trainer, self)
-        strategy = trainer.strategy
-        strategy.checkpoint_io = _framework.Reader(strategy.checkpoint_io, self._load)
+        strategy, load = trainer.strategy, partial(self._load, pl_module)
+        strategy.checkpoint_io = _framework.Reader(strategy.checkpoint_io, load)
         if stage == "fit":
             _files.check_hyperparameters(pl_module)
             _files.check_hyperparameters(trainer.datamodule)
-            options = {"layout": self._layout, "storage_options": self._storage_options}
-            self._fit = Fit(
-                pl_module, self.dirpath, plugins=self._plugins, **self._flags, **options
+            self._state, self._validated_at, options = TrainerState(), -1, self._options
+            self._checkpointer = TrainerCheckpointer(
+                self.dirpath, self._layout, self._state, options, options.plugins
             )
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._init_from and self._fit and not self._fit.is_resumed and not trainer.global_step:
-            self.checkpointer.fill(pl_module, self._init_from, "init", **self._init_options)
+        options = self._options
+        if options.init_from and not self._state.is_resumed and not trainer.global_step:
+            _weights.fill(pl_module, options.init_from, options, "init", options.init_key)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._by_epoch and self.checkpointer.tracks and not trainer.fast_dev_run:
             _framework.check_validation_ends_epochs(trainer)
         # Only now, since Lightning has just put its own handler of SIGTERM in place.
-        self.checkpointer.begin_training(pl_module, *self._cadence)
-        self._running.begin(trainer)
+        self.checkpointer.watch(pl_module)
+        self._state.finish_resume(trainer)
         self._first_step = self._last_step = self._step(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         _framework.end_restart(trainer)
         self._step_before_batch = trainer.global_step
-        self._running.earlier_metrics = dict(trainer.callback_metrics)
+        self._earlier_metrics = dict(trainer.callback_metrics)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         # An epoch's last step is saved with the epoch, after its validation.
         if not (self._by_epoch or trainer.is_last_batch) and self._is_due(trainer):
             self._save(trainer, is_due=True)
         elif self._by_epoch and self._can_stop_here(trainer) and self.checkpointer.due():
-            self._running.store(trainer, self._step(trainer) + 1, {}, temporary=True)
+            with self._state.collecting(trainer) as extra:
+                self.checkpointer.save(self._step(trainer) + 1, extra=extra, temporary=True)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit and not trainer.sanity_checking:
-            self._fit.validated_at = trainer.global_step
+        if self._checkpointer and not trainer.sanity_checking:
+            self._validated_at = trainer.global_step
             if not (self._by_epoch or trainer.is_last_batch):
                 self._save(trainer, is_due=False)
 
@@ -165,11 +170,11 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
         self._save(trainer, is_due=self._is_due(trainer) or is_last, ends_epoch=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit and self._fit.collected == {}:
-            self._fit.collected = checkpoint  # The module's own hook is still to edit it.
+        if self._state.collected == {}:
+            self._state.collected = checkpoint  # The module's own hook is still to edit it.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit and self._flags["background"]:
+        if self._checkpointer and self._options.background:
             self._tell_loggers(trainer)
         self.teardown(trainer, pl_module, "fit")
 
@@ -177,28 +182,33 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
         self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        fit, self._fit = self._fit, None
-        if fit:
-            fit.checkpointer.close()
-
-    @property
-    def _running(self) -> Fit:
-        if self._fit is None:
-            raise ConfigError("LightningCallback has a Checkpointer only while fit() is running.")
-        return self._fit
+        checkpointer, self._checkpointer = self._checkpointer, None
+        if checkpointer:
+            checkpointer.close()
 
     def _look(self) -> Directory:
-        store = store_at(self.dirpath, self._storage_options)
-        return Directory(store, Policy.of(self._plugins, self._layout))
+        plugins, storage_options = self._options.plugins, self._options.storage_options
+        return finding.directory_at(self.dirpath, plugins, self._layout, storage_options)
 
-    def _load(self, path: str) -> dict[str, Any] | None:
+    def _load(self, model: Any, path: str) -> dict[str, Any] | None:
         """A checkpoint for Lightning to apply, or None for one that is left to its own reader."""
+        options, checkpointer = self._options, self._checkpointer
         if os.path.basename(path).startswith("."):  # The tuner's, which it goes back to.
             return None
-        if self._fit:
-            return self._fit.resume(path, self._skip, pin=path != self._newest)
-        is_ours = os.path.dirname(path) == self.dirpath
-        return read(path, storage_options=self._storage_options) if is_ours else None
+        if checkpointer is None:
+            is_ours = os.path.dirname(path) == self.dirpath
+            return read(path, storage_options=options.storage_options) if is_ours else None
+        resumed = checkpointer.resume_with_trainer(
+            path, skip=options.skip, pin=path != self._newest
+        )
+        checkpoint = self._state.checkpoint_after(resumed)
+        # To have Lightning leave the model as it is, it is given the model's own weights.
+        if "model" in resumed.report.skipped:
+            checkpoint["state_dict"] = model.state_dict()
+        elif checkpointer.edits_on_resume(checkpoint["state_dict"], model):
+            _weights.fill(model, checkpoint["state_dict"], replace(options, strict=True), "resume")
+            checkpoint["state_dict"] = model.state_dict()
+        return checkpoint
 
     def _step(self, trainer: Any) -> int:
         epochs = trainer.fit_loop.epoch_progress.total.processed
@@ -220,13 +230,35 @@ class LightningCallback(pl.callbacks.Checkpoint):  # type: ignore[misc]
         return self.checkpointer.due() or regular or 0 <= trainer.max_steps <= trainer.global_step
 
     def _save(self, trainer: Any, *, is_due: bool, ends_epoch: bool = False) -> None:
-        step = self._step(trainer)
+        """Save a step that is due or a new best, or add to the scores of a saved one."""
+        ckpt, step = self.checkpointer, self._step(trainer)
         # After a resume, Lightning may end the epoch of the checkpoint once more.
         if trainer.fast_dev_run or step == self._first_step:
             return
-        saved = self._running.save(trainer, step, is_due=is_due, ends_epoch=ends_epoch)
-        if saved and not self._flags["background"]:
-            self._tell_loggers(trainer)
+        scores = self._scores(trainer, ends_epoch=ends_epoch)
+        if step == ckpt.saved_step:
+            if self._validated_at == trainer.global_step:
+                ckpt.record_metrics(step, scores)
+        # The ranks' scores may differ, and rank 0's count.
+        elif is_due or (ckpt.tracks and trainer.strategy.broadcast(ckpt.is_new_best(scores))):
+            for loader in _framework.train_loaders(trainer) if ends_epoch else ():
+                if isinstance(loader, ResumableLoader):
+                    loader.end_pass()  # Lightning counts batches, and never reads past the last.
+            whole_epoch = ends_epoch and trainer.is_last_batch
+            with self._state.collecting(trainer, whole_epoch=whole_epoch) as extra:
+                ckpt.save(step, scores or None, extra)
+            if not self._options.background:
+                self._tell_loggers(trainer)
+
+    def _scores(self, trainer: Any, *, ends_epoch: bool) -> dict[str, float]:
+        # Lightning keeps a metric until it is logged again, but an old value is not this step's.
+        logged = trainer.callback_metrics.items()
+        scores = scores_among({k: v for k, v in logged if self._earlier_metrics.get(k) is not v})
+        is_validated = self._validated_at == trainer.global_step
+        are_all = is_validated or (ends_epoch and not trainer.enable_validation)
+        # A plugin's metric would be taken for mistyped if other scores came before its first value.
+        awaited = {track.metric for track in self.checkpointer.tracks}
+        return scores if are_all or not awaited or awaited & scores.keys() else {}
 
     def _tell_loggers(self, trainer: Any) -> None:
         history = self.checkpointer.history

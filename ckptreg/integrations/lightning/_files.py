@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -23,61 +22,39 @@ _SETTINGS = (
 _LISTS = {"optimizer": "optimizer_states", "scheduler": "lr_schedulers"}
 
 
-def split(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Lightning's entries under the names that plugins know from other trainers.
+def split(entries: dict[str, Any]) -> None:
+    """Give Lightning's entries the names that plugins know from other trainers.
 
     One optimizer's or scheduler's state stands by itself, and several are a list. ``"trainer"``
     has all else that a resume hands back: the loops, the callbacks and the user's own entries.
     """
-    rest = dict(checkpoint)
-    named = {key: rest.pop(key) for key in (*_SETTINGS, "ckptreg") if key in rest}
-    if "state_dict" in rest:
-        named["model"] = rest.pop("state_dict")
+    lightnings = {*entries.get(OWN, {}).get("keys", entries), OWN}  # Plugins have added the others.
+    rest = lightnings - {*_SETTINGS, *_LISTS.values(), "state_dict", "ckptreg"}
+    entries["trainer"] = {key: entries.pop(key) for key in list(entries) if key in rest}
+    if "state_dict" in entries:
+        entries["model"] = entries.pop("state_dict")
     for name, key in _LISTS.items():
-        if (states := rest.pop(key, None)) is not None:
-            named[name] = states[0] if len(states) == 1 else states
-    if (keys := rest.get(OWN, {}).get("keys")) is not None:  # Plugins have added the others.
-        named |= {key: rest.pop(key) for key in rest.keys() - {*keys, OWN}}
-    return {**named, "trainer": rest}
+        if (states := entries.pop(key, None)) is not None:
+            entries[name] = states[0] if len(states) == 1 else states
 
 
-def join(named: Mapping[str, Any]) -> dict[str, Any]:
+def join(entries: dict[str, Any]) -> None:
     """Undo ``split``."""
-    rest = dict(named)
-    checkpoint = dict(rest.pop("trainer", {}))
-    if "model" in rest:
-        checkpoint["state_dict"] = rest.pop("model")
+    if "model" in entries:
+        entries["state_dict"] = entries.pop("model")
     for name, key in _LISTS.items():
-        if (states := rest.pop(name, None)) is not None:
-            checkpoint[key] = states if isinstance(states, list) else [states] if states else []
-    return {**rest, **checkpoint}
+        if (states := entries.pop(name, None)) is not None:
+            entries[key] = states if isinstance(states, list) else [states] if states else []
+    entries.update(entries.pop("trainer", {}))
 
 
-class Translator:
-    """Makes a file one that ``load_from_checkpoint`` opens."""
+def take_objects(entries: dict[str, Any]) -> dict[str, AsPickled]:
+    """Take out the hyperparameters that are not plain data, to be pickled as Lightning does.
 
-    def __init__(self) -> None:
-        self._objects: dict[str, AsPickled] = {}
-
-    def outgoing(self, entries: dict[str, Any]) -> None:
-        checkpoint = join(entries) | self._objects
-        entries.clear()
-        entries.update(checkpoint)
-
-    def incoming(self, entries: dict[str, Any]) -> None:
-        named = split(entries)
-        entries.clear()
-        entries.update(named)
-
-    def take_objects(self, named: dict[str, Any]) -> None:
-        """Take out the hyperparameters that are not plain data, to be pickled as Lightning does.
-
-        A model's constructor needs its dataclasses, enums and classes back as what they were.
-        """
-        self._objects = {}
-        for key in _SETTINGS:
-            if key in named and not _is_plain(named[key]):
-                self._objects[key] = AsPickled(scrub_data(named.pop(key)))
+    A model's constructor needs its dataclasses, enums and classes back as what they were.
+    """
+    keys = [key for key in _SETTINGS if not _is_plain(entries.get(key))]
+    return {key: AsPickled(scrub_data(entries.pop(key))) for key in keys}
 
 
 def check_hyperparameters(owner: Any) -> None:

@@ -12,7 +12,6 @@ from mmcv.utils import Registry
 import ckptreg
 from ckptreg._errors import logger, warn
 from ckptreg.integrations import _stock, _weights
-from ckptreg.integrations._checkpointer import TrainerCheckpointer
 from ckptreg.integrations._epochs import Generators
 from ckptreg.integrations._relay import relay_to
 from ckptreg.integrations.mmcv import _neighbours
@@ -51,14 +50,14 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._options = _stock.take_options(self, but=["init_key"])
+        self.options = _stock.take_options(self, but=["init_key", "adopt"])
         if self.file_client_args and self.file_client_args.get("backend") != "disk":
             raise ckptreg.ConfigError(
                 "file_client_args can only name the 'disk' backend. For other storage, give a URL "
                 "that fsspec knows as out_dir, and storage_options."
             )
         template = filename_tmpl or ("epoch_{}.pth" if self.by_epoch else "iter_{}.pth")
-        self._layout = ckptreg.Layout(
+        layout = ckptreg.Layout(
             _stock.numbered_name(template),
             first_step=1,
             latest="latest.pth" if create_symlink else None,
@@ -66,10 +65,7 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
             # A stock `iter_4.pth` says 3 in its meta, so by iteration the name is what counts.
             step_key=("meta", "epoch") if self.by_epoch else None,
         )
-        self._meta, self._late = meta or {}, _Late(self)
-        self._before_evaluation, self._as_resumed = Generators(), Generators()
-        self._saves_within_epochs = False
-        self._run: TrainerCheckpointer | None = None
+        self._training = _Training(self, layout, meta or {})
 
     def before_run(self, runner: BaseRunner) -> None:
         _stock.check_only_one(self, runner, CheckpointHook, "checkpoint_config")
@@ -77,40 +73,70 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
             raise ckptreg.ConfigError("An IterBasedRunner has no epochs: set by_epoch=False.")
         if runner.work_dir is None:
             raise ckptreg.ConfigError("MMCVHook needs a runner that has a work_dir.")
-        if self._late not in runner.hooks:
-            runner.register_hook(self._late, priority=_BEFORE_LOGGERS)
+        if self._training not in runner.hooks:
+            runner.register_hook(self._training, priority=_BEFORE_LOGGERS)
 
-    def _start(self, runner: BaseRunner) -> None:
+    def after_train_epoch(self, runner: BaseRunner) -> None:
+        self._started().data.end_epoch()
+        if self.by_epoch:
+            regular = self.every_n_epochs(runner, self.interval)
+            self._training.end_step(runner, regular, self.is_last_epoch(runner))
+
+    def after_train_iter(self, runner: BaseRunner) -> None:
+        self._started().run.defer_stop(_neighbours.is_accumulating(runner))
+        if not self.by_epoch:
+            regular = self.every_n_iters(runner, self.interval)
+            self._training.end_step(runner, regular, self.is_last_iter(runner))
+
+    def after_run(self, runner: BaseRunner) -> None:
+        self._started().run.close()
+        relay_to(None)
+
+    def _started(self) -> _Training:
+        if not hasattr(self._training, "run"):
+            raise ckptreg.ConfigError(
+                "MMCVHook has not had its before_run call, so it cannot save. Register it before "
+                "the run begins, and start that with runner.run()."
+            )
+        return self._training
+
+
+class _Training(Hook):  # type: ignore[misc]
+    """Starts or resumes the run, and saves it. It is a second hook, which follows the others.
+
+    A load needs the EMA hooks' buffers, a save within an epoch their update, and scores an
+    ``EvalHook``.
+    """
+
+    def __init__(self, hook: MMCVHook, layout: ckptreg.Layout, meta: Mapping[str, Any]) -> None:
+        self._hook, self._layout, self._meta, self._by_epoch = hook, layout, meta, hook.by_epoch
+        self._before_evaluation = Generators()
+        self._saves_within_epochs = False
+
+    def before_run(self, runner: BaseRunner) -> None:
         """Open the run, and resume or warm-start it."""
         relay_to(runner.logger.log)
-        options, folder = self._options, _stock.directory(self.out_dir, runner.work_dir)
-        self._state = RunnerState(runner, self)
-        self._run = run = options.open_run(self, folder, self._layout, self._state)
+        hook, options = self._hook, self._hook.options
+        self._state = state = RunnerState(runner, hook)
+        folder, self.data = _stock.directory(hook.out_dir, runner.work_dir), state.data
+        self.run = _stock.open_run(hook, folder, self._layout, state)
         if runner.iter:  # The script has resumed by itself.
             return
         if options.resume:
             source = None if options.resume is True else options.resume
-            resumed = run.resume_as_configured(source, skip=options.skip, strict=options.strict)
+            resumed = self.run.resume_as_configured(source, skip=options.skip)
             if resumed.path is not None:
                 self._continue(runner, resumed)
                 return
         if options.init_from:
-            _weights.fill(
-                self._state.model,
-                options.init_from,
-                purpose="init",
-                plugins=options.plugins,
-                strict=options.strict,
-                averages=_neighbours.average_keys(runner),
-                storage_options=options.storage_options,
-            )
-            run.note_warm_start()
+            averages = _neighbours.average_keys(runner)
+            _weights.fill(state.model, options.init_from, options, "init", averages=averages)
+            self.run.note_warm_start()
             _neighbours.after_warm_start(runner)
 
     def _continue(self, runner: BaseRunner, resumed: ckptreg.Resumed) -> None:
-        stored, done = resumed.extra["meta"], resumed.next_step - 1
-        batches = self._state.data.position
-        if self.by_epoch:
+        stored, done, batches = resumed.extra["meta"], resumed.next_step - 1, self.data.position
+        if self._by_epoch:
             epochs, iterations = done, _iterations(runner, done, stored["iter"] - batches) + batches
         else:  # Such a file counts its unfinished epoch too.
             epochs, iterations = stored["epoch"] - bool(batches), done
@@ -118,112 +144,65 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
         unswapped = []
         if batches:
             unswapped = _neighbours.averagers(runner)
-            self._as_resumed.hold()
-        elif self.by_epoch and not stored.get("ema_swapped"):
-            unswapped = _neighbours.averagers(runner, after=self)
-        elif not self.by_epoch and not isinstance(runner, IterBasedRunner):
+            self.data.generators.hold()
+        elif self._by_epoch and not stored.get("ema_swapped"):
+            unswapped = _neighbours.averagers(runner, after=self._hook)
+        elif not self._by_epoch and not isinstance(runner, IterBasedRunner):
             unswapped = _neighbours.averagers(runner)
             warn(f"This file has no place in epoch {runner.epoch}, so the next epoch starts.")
         # EMA hooks swap the average into the model as an epoch ends, and out as the next begins.
         # If the file is from before the first swap, training would go on from the average.
         for hook in unswapped:
             hook.after_train_epoch(runner)
-        if not self.save_optimizer:
+        if not self._hook.save_optimizer:
             warn("The optimizer starts afresh, since save_optimizer is off.")
 
-    def after_train_epoch(self, runner: BaseRunner) -> None:
-        if self._run:
-            self._state.data.end_epoch()
-        if self.by_epoch:
-            regular = self.every_n_epochs(runner, self.interval)
-            self._step(runner, regular=regular or (self.save_last and self.is_last_epoch(runner)))
-
-    def after_train_iter(self, runner: BaseRunner) -> None:
-        if self._run:
-            self._run.defer_stop(_neighbours.is_accumulating(runner))
-        if not self.by_epoch:
-            regular = self.every_n_iters(runner, self.interval)
-            self._step(runner, regular=regular or (self.save_last and self.is_last_iter(runner)))
-
-    def _before_reading(self, runner: BaseRunner) -> None:
+    def before_train_epoch(self, runner: BaseRunner) -> None:
         if not isinstance(runner, IterBasedRunner):
-            self._as_resumed.put_back()
-            data, stored = self._state.data, self._state.data.position
-            skipped = data.stand_in(runner, "data_loader", runner.epoch)
-            if self.by_epoch:
+            stored = self.data.position
+            skipped = self.data.stand_in(runner, "data_loader", runner.epoch)
+            if self._by_epoch:
                 runner._iter += skipped - stored  # They differ with another batch size.
 
-    def _before_iteration(self, runner: BaseRunner) -> None:
-        self._state.data.step_aside()
-        if position := self._state.data.position:
+    def before_train_iter(self, runner: BaseRunner) -> None:
+        self.data.step_aside()
+        if position := self.data.position:
             runner._inner_iter = position - 1  # The runner counts from 0, also after a skip.
 
-    def _after_iteration(self, runner: BaseRunner) -> None:
-        self._saves_within_epochs = self.by_epoch and self._state.data.position > 0
-        if self._run and self._saves_within_epochs and self._run.due():
+    def after_train_iter(self, runner: BaseRunner) -> None:
+        self._saves_within_epochs = self._by_epoch and self.data.position > 0
+        if self._saves_within_epochs and self.run.due():
             extra = {"meta": {**self._prepare_save(runner)["meta"], "iter": runner.iter + 1}}
-            self._run.save(runner.epoch + 1, extra=extra, temporary=True)
+            self.run.save(runner.epoch + 1, extra=extra, temporary=True)
         self._take_scores(runner)
 
-    def _step(self, runner: BaseRunner, *, regular: bool) -> None:
-        if self._run is None:
-            raise ckptreg.ConfigError(
-                "MMCVHook has not had its before_run call, so it cannot save. Register it before "
-                "the run begins, and start that with runner.run()."
-            )
-        if regular or (not self._saves_within_epochs and self._run.due()):
-            self._run.save(self._finished(runner), extra=self._prepare_save(runner))
-        if _neighbours.evaluates(runner, by_epoch=self.by_epoch):
+    def end_step(self, runner: BaseRunner, regular: bool, last: bool) -> None:
+        """Save if that is called for. This comes at the Hook's own place among the hooks."""
+        regular = regular or (last and self._hook.save_last)
+        if regular or (not self._saves_within_epochs and self.run.due()):
+            self.run.save(self._finished(runner), extra=self._prepare_save(runner))
+        if _neighbours.evaluates(runner, by_epoch=self._by_epoch):
             self._before_evaluation.hold()
 
     def _finished(self, runner: BaseRunner) -> int:
-        return int(runner.epoch if self.by_epoch else runner.iter) + 1
+        return int(runner.epoch if self._by_epoch else runner.iter) + 1
 
     def _prepare_save(self, runner: BaseRunner, *, is_late: bool = False) -> dict[str, Any]:
         """Give a file's extra entries. A save for a best score is late: it follows all hooks."""
-        if self.sync_buffer:
+        if self._hook.sync_buffer:
             allreduce_params(runner.model.buffers())
-        meta = {**self._meta, **self._state.meta(runner.iter + (0 if self.by_epoch else 1))}
-        if is_late and self.by_epoch and _neighbours.averagers(runner, after=self):
+        meta = {**self._meta, **self._state.meta(runner.iter + (0 if self._by_epoch else 1))}
+        if is_late and self._by_epoch and _neighbours.averagers(runner, after=self._hook):
             meta["ema_swapped"] = True
         return {"meta": meta}
 
     def _take_scores(self, runner: BaseRunner) -> None:
         # A resume does not repeat an evaluation, so its random draws must not affect training.
-        if self._run and self._before_evaluation.put_back():
+        if self._before_evaluation.put_back():
             extra = partial(self._prepare_save, runner, is_late=True)
-            self._run.record_validation(self._finished(runner), _neighbours.scores(runner), extra)
+            self.run.record_validation(self._finished(runner), _neighbours.scores(runner), extra)
 
-    def after_run(self, runner: BaseRunner) -> None:
-        if self._run:
-            self._run.close()
-        relay_to(None)
-
-
-class _Late(Hook):  # type: ignore[misc]
-    """A second hook, for all that has to follow the other hooks.
-
-    A load needs the EMA hooks' buffers, a save within an epoch their update, and scores an
-    ``EvalHook``.
-    """
-
-    def __init__(self, owner: MMCVHook) -> None:
-        self._owner = owner
-
-    def before_run(self, runner: BaseRunner) -> None:
-        self._owner._start(runner)
-
-    def before_train_epoch(self, runner: BaseRunner) -> None:
-        self._owner._before_reading(runner)
-
-    def before_train_iter(self, runner: BaseRunner) -> None:
-        self._owner._before_iteration(runner)
-
-    def after_train_iter(self, runner: BaseRunner) -> None:
-        self._owner._after_iteration(runner)
-
-    def after_train_epoch(self, runner: BaseRunner) -> None:
-        self._owner._take_scores(runner)
+    after_train_epoch = _take_scores
 
 
 def _iterations(runner: BaseRunner, epochs: int, stored: int) -> int:

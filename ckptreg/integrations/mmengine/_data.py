@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import repeat
 from typing import Any
 
 from mmengine.dataset import InfiniteSampler
 
 from ckptreg._state.loader import has_own_state, skip_batches
-from ckptreg.integrations._epochs import EpochData
+from ckptreg.integrations._epochs import EpochData, Generators
 from ckptreg.integrations.mmengine import _private
 
 
@@ -25,9 +25,8 @@ class EpochLoopData(EpochData):
         self._loop = loop
         self._run_iter: Any = None
 
-    def before_reading(self, put_back_generators: Callable[[], object]) -> None:
+    def before_reading(self) -> None:
         loop = self._loop
-        put_back_generators()
         if skipped := self.stand_in(loop, "dataloader", loop.epoch):
             # The loop numbers its batches from 0, and tells the hooks that number.
             self._run_iter = run_iter = loop.run_iter
@@ -45,7 +44,7 @@ class IterationLoopData:
     position = 0  # It has no epochs to be within.
 
     def __init__(self, loop: Any) -> None:
-        self._loop = loop
+        self._loop, self.generators = loop, Generators()
         self._loaded: Mapping[str, Any] | None = None
         self._hidden_count = 0
 
@@ -59,23 +58,23 @@ class IterationLoopData:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loaded = state
 
-    def before_reading(self, put_back_generators: Callable[[], object]) -> None:
+    def before_reading(self) -> None:
         """The loop is about to load and drop as many batches as its counter says."""
         loop, loaded, self._loaded = self._loop, self._loaded, None
         # With that option of onedl-mmengine's, the user has asked for the data's beginning.
         if loaded is None or getattr(loop, "fast_forward_on_resume", False):
-            put_back_generators()
+            self.generators.put_back()
         elif loop.iter >= loop.max_iters:  # Nothing is left to train, so no batch has to be real.
             _private.read_from(loop.dataloader_iterator, repeat(None, loop.iter))
         else:
             self._hidden_count = loop.iter
             _private.set_progress(loop, loop.epoch, 0)
-            _private.read_from(loop.dataloader_iterator, self._rest(loaded, put_back_generators))
+            _private.read_from(loop.dataloader_iterator, self._rest(loaded))
 
-    def _rest(self, loaded: Mapping[str, Any], then: Callable[[], object]) -> Iterator[Any]:
+    def _rest(self, loaded: Mapping[str, Any]) -> Iterator[Any]:
         """The rest of the interrupted pass. The loop begins the later ones by itself."""
         self.step_aside()
-        loop, loader = self._loop, self._loop.dataloader
+        loop, loader, then = self._loop, self._loop.dataloader, self.generators.put_back
         batches, sampler = loop.dataloader_iterator, sampler_of(loader)
 
         def begin_pass(number: int) -> None:

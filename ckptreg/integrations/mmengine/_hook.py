@@ -11,10 +11,8 @@ from mmengine.runner import Runner
 
 from ckptreg import ConfigError, NotFoundError
 from ckptreg._errors import suggestion
-from ckptreg._policy.policy import Policy
 from ckptreg._run import finding
-from ckptreg._run.directory import Directory
-from ckptreg._storage.sources import Source, store_at
+from ckptreg._storage.sources import Source
 from ckptreg.integrations import _stock
 from ckptreg.integrations._relay import relay_to
 from ckptreg.integrations.mmengine import (
@@ -59,7 +57,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             super().__init__(*args, **kwargs)
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"MMEngineHook: {error}") from error
-        self.options = options = _stock.take_options(self, but=["resume"])
+        self.options = options = _stock.take_options(self, but=["resume", "adopt"])
         backend_args = self.backend_args or self.file_client_args
         self.out_url, options.storage_options = _backends.storage(
             self.out_dir, backend_args, options.storage_options
@@ -97,7 +95,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
         """Open the run, and resume or warm-start it unless the script has done so itself."""
         if self.training:
             return
-        self.training = training = Training(self, runner)
+        training = self.training_of(runner)
         try:
             if not (_private.script_has_loaded(runner) or runner.iter):
                 training.start()
@@ -123,7 +121,7 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
 
     def _newest_checkpoint(self, runner: Runner) -> Source:
         folder, layout = _files.place(self, runner.work_dir)
-        run = Directory(store_at(folder, self.options.storage_options), Policy.of(layout=layout))
+        run = finding.directory_at(folder, (), layout, self.options.storage_options)
         pointed = _files.pointed_to(runner.work_dir, run, self.options.storage_options)
         if source := pointed or finding.verified(finding.newest_sound, run):
             return source
@@ -148,17 +146,17 @@ class MMEngineHook(CheckpointHook):  # type: ignore[misc]
             self._step(runner, runner.epoch + 1, regular, self.is_last_train_epoch(runner))
 
     def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
-        self._training_of(runner).after_iteration()
+        self.training_of(runner).after_iteration()
         if not self.by_epoch:
             regular = self.every_n_train_iters(runner, self.interval, self.save_begin)
             self._step(runner, runner.iter + 1, regular, self.is_last_train_iter(runner))
 
     def _step(self, runner: Runner, step: int, regular: bool, last: bool) -> None:
-        training = self._training_of(runner)
+        training = self.training_of(runner)
         if regular or (last and self.save_last) or training.is_due():
             training.save(step)
 
-    def _training_of(self, runner: Runner) -> Training:
+    def training_of(self, runner: Runner) -> Training:
         # The Hook may have been registered in the middle of the run.
         self.training = self.training or Training(self, runner)
         return self.training
@@ -198,23 +196,17 @@ class _First(Hook):  # type: ignore[misc]
         self._owner.load_for_training(runner)
 
     def before_train_epoch(self, runner: Runner) -> None:
-        if training := self._owner.training:
-            training.repeat_lost_validation()
-            if _progress.counts_epochs(runner) and not training.data.position:
-                training.generators.put_back()  # An unbroken run has yet to call these hooks too.
+        data = self._owner.training_of(runner).data
+        if _progress.counts_epochs(runner) and not data.position:
+            data.generators.put_back()  # An unbroken run has yet to call the other hooks too.
 
     def before_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
-        if training := self._owner.training:
-            training.data.step_aside()
-            training.generators.put_back()  # For a custom loop that reads its data elsewhere.
+        data = self._owner.training_of(runner).data
+        data.step_aside()
+        data.generators.put_back()  # For a custom loop that reads its data elsewhere.
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if training := self._owner.training:
-            training.data.end_epoch()
-
-    def after_train(self, runner: Runner) -> None:
-        if training := self._owner.training:
-            training.repeat_lost_validation()  # The run may have had no step left to train.
+        self._owner.training_of(runner).data.end_epoch()
 
     def before_val(self, runner: Runner) -> None:
         if training := self._owner.training:
@@ -228,16 +220,22 @@ class _First(Hook):  # type: ignore[misc]
 
 
 class _Last(Hook):  # type: ignore[misc]
-    """A third hook that runs last, so that no other hook meets the stand-in for the loader."""
+    """A third hook that runs last.
+
+    The other hooks have to be ready for a repeated validation, and must not meet the stand-in for
+    the loader.
+    """
 
     priority = "LOWEST"
 
     def __init__(self, owner: MMEngineHook) -> None:
         self._owner = owner
 
+    def before_train(self, runner: Runner) -> None:
+        self._owner.training_of(runner).repeat_lost_validation()
+
     def before_train_epoch(self, runner: Runner) -> None:
-        if training := self._owner.training:
-            training.data.before_reading(training.generators.put_back)
+        self._owner.training_of(runner).data.before_reading()
 
 
 HOOKS.register_module(module=MMEngineHook, force=True)

@@ -15,8 +15,8 @@ from torch import nn
 
 from ckptreg import MismatchError, read_weights
 from ckptreg._errors import listing, logger
+from ckptreg.integrations._options import Options
 from ckptreg.integrations._relay import relay_to
-from ckptreg.integrations._stock import Options
 from ckptreg.integrations.mmengine import _private, _sources
 
 # Those of the Hook that was built last, for a module that is initialised outside any Runner.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from ckptreg._secrets import scrub
 from ckptreg._session import ranks
 from ckptreg._storage.sources import Source, is_url
 from ckptreg.integrations import _weights
-from ckptreg.integrations._stock import Options
+from ckptreg.integrations._options import Options
 from ckptreg.integrations.mmengine import _listeners, _private
 
 T = TypeVar("T")
@@ -64,15 +65,9 @@ def load(runner: Runner, source: Source, options: Options, purpose: ckptreg.Purp
     name = scrub(resolved(source), options.storage_options)
 
     def fill(module: nn.Module, entries: Mapping[str, Any], label: str) -> None:
-        _weights.fill(
-            module,
-            entries,
-            purpose=purpose,
-            plugins=[*plugins_for(source, options), _IntoWrappers(module)],
-            strict=options.strict,
-            key="state_dict" if isinstance(entries.get("state_dict"), Mapping) else None,
-            name=label,
-        )
+        plugins = [*plugins_for(source, options), _IntoWrappers(module)]
+        key = "state_dict" if isinstance(entries.get("state_dict"), Mapping) else None
+        _weights.fill(module, entries, replace(options, plugins=plugins), purpose, key, name=label)
 
     def load_on_this_rank() -> None:
         entries = _entries(runner, source, options, options.init_key if purpose == "init" else None)

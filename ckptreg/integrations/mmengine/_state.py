@@ -17,6 +17,7 @@ from ckptreg._run.header import KEY
 from ckptreg._secrets import scrub_data
 from ckptreg._state.schedules import POSITION
 from ckptreg.integrations import _epochs, _stock, _weights
+from ckptreg.integrations._checkpointer import Held
 from ckptreg.integrations.mmengine import _data, _hub, _listeners, _private, _progress
 
 
@@ -42,7 +43,7 @@ class RunnerState:
             **_named_schedulers(runner.param_schedulers),
         }
         if _listeners.averages(runner):
-            self.objects["ema"] = _HeldByHook()
+            self.objects["ema"] = Held()  # Its hook saves and loads it in its own events.
 
     def names_under(self, entry: str) -> list[str]:
         return [name for name in self.objects if name.partition(".")[0] == entry]
@@ -93,14 +94,8 @@ class RunnerState:
 
         def load_average(module: nn.Module, weights: Mapping[str, Any]) -> None:
             if "ema" not in options.skip:
-                _weights.fill(
-                    module,
-                    weights,
-                    purpose="resume",
-                    plugins=options.plugins,
-                    strict=options.strict,
-                    name="the checkpoint (for the EMA copy)",
-                )
+                name = "the checkpoint (for the EMA copy)"
+                _weights.fill(module, weights, options, "resume", name=name)
 
         _private.set_resumes(runner, True)
         unchanged = _listeners.averages_restored(runner, always=True)
@@ -140,16 +135,6 @@ def has_progress(entries: Any) -> bool:
     meta = entries.get("meta") if isinstance(entries, Mapping) else None
     counted = isinstance(meta, Mapping) and all(type(meta.get(k)) is int for k in ("epoch", "iter"))
     return counted and isinstance(entries.get("state_dict"), Mapping)
-
-
-class _HeldByHook:
-    """Stands in the state for an average, which its EMA hook saves and loads in its own events."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The hook has loaded it by now."""
 
 
 def _named_schedulers(value: Any, name: str = "param_schedulers") -> dict[str, Any]:

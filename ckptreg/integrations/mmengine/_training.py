@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import numbers
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +17,7 @@ from ckptreg._errors import logger
 from ckptreg._run import temporary
 from ckptreg._storage.sources import Source
 from ckptreg.integrations import _stock
+from ckptreg.integrations._checkpointer import scores_among
 from ckptreg.integrations._epochs import Generators
 from ckptreg.integrations.mmengine import (
     _data,
@@ -46,15 +46,9 @@ class Training:
         folder, layout = _files.place(hook, runner.work_dir)
         self._state = _state.RunnerState(runner, hook)
         self._announcer = Announcer(hook, runner.message_hub, folder, layout)
-        self.checkpointer = hook.options.open_run(
-            hook, folder, layout, self._state, self._announcer
-        )
+        self.checkpointer = _stock.open_run(hook, folder, layout, self._state, self._announcer)
         hook.out_dir = str(self.checkpointer.directory)
-        self.data, self.generators, self.before_validation = (
-            self._state.data,
-            Generators(),
-            Generators(),
-        )
+        self.data, self.before_validation = self._state.data, Generators()
         self._saves_within_epochs = False
         self._config_resumes = _private.resumes(runner)
         self._owes_validation = False
@@ -120,13 +114,11 @@ class Training:
     def _resume(self, source: str | None, *, pin: bool = False) -> bool:
         runner, state, checkpointer = self._runner, self._state, self.checkpointer
         with _listeners.averages_restored(runner):
-            resumed = checkpointer.resume_as_configured(
-                source, skip=state.skipped(), strict=self._options.strict, pin=pin
-            )
+            resumed = checkpointer.resume_as_configured(source, skip=state.skipped(), pin=pin)
         if resumed.step is None:
             return False
         if "rng" not in resumed.report.skipped:
-            self.generators.hold()
+            self.data.generators.hold()
         meta = resumed.extra["meta"]
         self._warm_start = meta.get("warm_start")
         state.hub.commit()
@@ -153,9 +145,8 @@ class Training:
         if announcer.awaits_metric and (metric := announcer.metric_before_resume()):
             self._follow(metric)
         own = checkpointer.history.before(step + 1)
-        path = (
-            checkpointer.run.store.locate(temporary.NAME) if resumed.temporary else own and own.path
-        )
+        store = checkpointer.run.store
+        path = store.locate(temporary.NAME) if resumed.temporary else own and own.path
         if own and str(path) == str(resumed.path):  # Else the hub lists another directory's files.
             listed = self._runner.message_hub.get_info("keep_ckpt_ids") or ()
             checkpointer.saved_step, announcer.numbered = own.step, {*listed, own.step}
@@ -203,30 +194,22 @@ class Training:
         self.before_validation.put_back()
         checkpointer, announcer = self.checkpointer, self._announcer
         announcer.announce(checkpointer.history)
-        scores = {name: math.nan if value is None else value for name, value in metrics.items()}
-        if not (scores := {name: value for name, value in scores.items() if _is_score(value)}):
+        results = {name: math.nan if value is None else value for name, value in metrics.items()}
+        if not (scores := scores_among(results)):
             logger.warning("Validation gave no scores, so step %d is not ranked.", step)
             return
         if announcer.awaits_metric:
             self._follow(next(iter(scores)))
         again, self._scored = self._scored == step, step
-        if again and not self._wins(checkpointer.tracks, step, scores):
+        if again and not checkpointer.is_new_best(scores, checkpointer.tracks, step):
             return  # Other weights under the same number, as when the hook counts the wrong unit.
         if self.is_due():
             self.save(step, scores)
             return
         # The stock hook saves a step again when it wins, so that the file has the new best score.
-        rewrite = again or self._wins(announcer.tracks, step, scores)
+        rewrite = again or checkpointer.is_new_best(scores, announcer.tracks, step)
         checkpointer.record_validation(step, scores, self._extra, rewrite=rewrite)
         self._announce_unless_writing()
-
-    def _wins(self, tracks: Any, step: int, scores: Mapping[str, Any]) -> bool:
-        history = self.checkpointer.history
-        return any(
-            track.beats(float(scores[track.metric]), track.so_far(history, up_to=step))
-            for track in tracks
-            if track.metric in scores
-        )
 
     def finish(self) -> None:
         hook, announcer = self._hook, self._announcer
@@ -249,10 +232,3 @@ class Training:
 def _fingerprint(source: Source) -> str:
     """Stands for a source in a file, without giving away a token in its URL."""
     return hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
-
-
-def _is_score(value: Any) -> bool:
-    """Evaluators also return tables and text."""
-    if hasattr(value, "shape"):
-        return all(size == 1 for size in value.shape) and isinstance(value.item(), numbers.Real)
-    return isinstance(value, numbers.Real)

@@ -17,7 +17,9 @@ from ckptreg._policy.history import Track
 from ckptreg._policy.layout import Layout
 from ckptreg._session.checkpointer import Checkpointer
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url
-from ckptreg.integrations._guest import GuestCheckpointer, Held, check_options
+from ckptreg.integrations import _weights
+from ckptreg.integrations._checkpointer import Held, TrainerCheckpointer, scores_among
+from ckptreg.integrations._options import Options
 from ckptreg.integrations.transformers import _limits, _loading
 from ckptreg.integrations.transformers._private import RunningTrainer
 
@@ -72,22 +74,16 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
         every_minutes: float | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        flags = {"adopt": adopt, "check_finite": check_finite}
-        check_options(plugins, preemption, every_minutes, strict=strict, **flags)
-        self._directory, self._plugins = as_text(output_dir), list(plugins)
-        self._options: dict[str, Any] = {"layout": _LAYOUT, "storage_options": storage_options}
-        self._flags, self._cadence = flags, (preemption, every_minutes)
-        self._init_from, self._init_options = init_from, {"key": init_key, "strict": strict}
-        self._shown = _limits.ReadOnlyState()
-        self._checkpointer: GuestCheckpointer | None = None
+        self._options = Options.among(locals())
+        self._directory = as_text(output_dir)
+        self._checkpointer: TrainerCheckpointer | None = None
         self._trainer: RunningTrainer | None = None
         self._newest: str | None = None
         self._scores: dict[int, dict[str, float]] = {}
-        self._saved: int | None = None
         self._limit: int | None = None
 
     @property
-    def checkpointer(self) -> GuestCheckpointer:
+    def checkpointer(self) -> TrainerCheckpointer:
         """The run's ``Checkpointer``, once training has begun."""
         if self._checkpointer is None:
             raise ConfigError("TransformersCallback has no Checkpointer until train() is called.")
@@ -114,33 +110,25 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
             )
         if self._checkpointer:  # An earlier `train` may have ended with an exception.
             self._checkpointer.close()
-        self._trainer, model = RunningTrainer(), objects["model"]
-        self._scores, self._saved = {}, None
-        self._checkpointer = GuestCheckpointer(
-            self._directory,
-            {"trainer": Held()},  # With any state, plugins may store more than plain data.
-            _limits.TRAINERS_OWN,
-            plugins=[*self._plugins_for(args), *self._plugins],
-            translator=self._shown,
-            **self._flags,
-            **self._options,
+        options, model, self._scores = self._options, objects["model"], {}
+        self._trainer = trainer = RunningTrainer()
+        self._state, plugins = _limits.ReadOnlyState(), [*self._plugins_for(args), *options.plugins]
+        self._checkpointer = TrainerCheckpointer(
+            self._directory, _LAYOUT, self._state, options, plugins
         )
-        if self._trainer.source:
-            self._resume(os.fspath(self._trainer.source), model)
+        if trainer.source:
+            self._resume(os.fspath(trainer.source), model, is_sharded=trainer.is_sharded)
             self._name_best(args, state)
-        elif self._init_from:
-            if self._trainer.uses_deepspeed:
+        elif options.init_from:
+            if trainer.uses_deepspeed:
                 raise ConfigError(
                     "DeepSpeed has already copied the model's weights, so its first step would "
                     "undo init_from. Call ckptreg.load_weights before you make the Trainer."
                 )
-            self.checkpointer.fill(model, self._init_from, "init", **self._init_options)
-        self.checkpointer.begin_training(model, *self._cadence)
-        save, load = (
-            partial(self._save, args, state, objects),
-            partial(self._load_best, state, model),
-        )
-        self._trainer.take_over(save, load)
+            _weights.fill(model, options.init_from, options, "init", options.init_key)
+        self.checkpointer.watch(model)
+        save = partial(self._save, args, state, objects)
+        trainer.take_over(save, partial(self._load_best, state, model))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if self.checkpointer.due():
@@ -149,10 +137,10 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
     def on_evaluate(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if self._trainer is None:  # `evaluate()` was called outside of training.
             return
-        step, metrics = state.global_step, objects["metrics"]
-        scores = {k: v for k, v in metrics.items() if k != "epoch" and isinstance(v, int | float)}
+        step, scores = state.global_step, scores_among(objects["metrics"])
+        scores.pop("epoch", None)
         self._scores = {step: self._scores.get(step, {}) | scores}  # Each data set gives its own.
-        if step != self._saved and self.checkpointer.is_new_best(scores):
+        if step != self.checkpointer.saved_step and self.checkpointer.is_new_best(scores):
             control.should_save = True
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -175,25 +163,24 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
 
     def _verified(self, source: str | None) -> str | None:
         """Check a checkpoint, or the newest, and give a local path to it."""
-        with Checkpointer(self._directory, {"trainer": Held()}, **self._options) as reader:
+        options: Any = {"layout": _LAYOUT, "storage_options": self._options.storage_options}
+        with Checkpointer(self._directory, {"trainer": Held()}, **options) as reader:
             resumed = reader.resume(source, skip=["trainer", "rng"])
         return str(resumed.path) if resumed.path else None
 
-    def _resume(self, path: str, model: Any) -> None:
+    def _resume(self, path: str, model: Any, *, is_sharded: bool) -> None:
         """The Trainer has loaded its state from ``path``. The plugins' and the run's follow."""
         ckpt, is_newest = self.checkpointer, path == self._newest
         source = f"{ckpt.directory}/{os.path.basename(path)}" if is_newest else path
         # `resume_from_checkpoint=True` also arrives as a path, and must not pin at every requeue.
         last = ckpt.history[-1].path if ckpt.history else None
         is_last = is_newest or (last and os.path.realpath(last) == os.path.realpath(path))
-        resumed = ckpt.resume_from(source, skip=["rng"], pin=not is_last, verified=is_newest)
+        resumed = ckpt.resume_with_trainer(
+            source, skip=["rng"], pin=not is_last, verified=is_newest
+        )
         _limits.refuse_skips(resumed.report)
-
-        def refuse_remapping(weights: Mapping[str, Any]) -> None:
-            if ckpt.has_hook("remap_keys"):
-                _limits.refuse_remapping(ckpt.remap_for_resume(weights, model))
-
-        if self._trainer and self._trainer.is_sharded:
+        refuse_remapping = partial(_limits.refuse_remapping, ckpt, model)
+        if is_sharded:
             refuse_remapping(dict(model.named_parameters()))
         else:
             _loading.refuse_weights_alone(path)
@@ -209,9 +196,9 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
         self, args: Any, state: Any, objects: Mapping[str, Any], write: Callable[[Path], None]
     ) -> Path | str | None:
         step, extra = state.global_step, None
-        if self.checkpointer.has_hook("on_save"):
+        if self.checkpointer.run.policy.plugins.implements("on_save"):
             model, optimizer, scheduler = map(objects.get, ("model", "optimizer", "lr_scheduler"))
-            extra = self._shown.show(model=model, optimizer=optimizer, scheduler=scheduler)
+            extra = self._state.show(model=model, optimizer=optimizer, scheduler=scheduler)
         scores = self._scores.pop(step, None)
         self._name_best(args, state, step if state.best_global_step == step else None)
         best = state.best_model_checkpoint
@@ -221,15 +208,16 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
                 state.best_model_checkpoint = best
                 if args.should_save:
                     state.save_to_json(folder / trainer_folder.STATE)
-        self._saved = step
+        self.checkpointer.saved_step = step
         self._name_best(args, state)
         saved = self.checkpointer.history.at(step)
         return saved.path if saved else None
 
     def _record_late_scores(self) -> None:
         """An evaluation at an epoch's end may follow the save of the epoch's last step."""
-        if self._saved is not None and (scores := self._scores.pop(self._saved, None)):
-            self.checkpointer.record_metrics(self._saved, scores)
+        step = self.checkpointer.saved_step
+        if step is not None and (scores := self._scores.pop(step, None)):
+            self.checkpointer.record_metrics(step, scores)
 
     def _name_best(self, args: Any, state: Any, step: int | None = None) -> None:
         """Point the Trainer at the best checkpoint, or at the step that is about to be."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,14 +11,18 @@ from ckptreg._errors import PluginError, listing
 from ckptreg._formats.stored import map_leaves
 from ckptreg._policy.report import LoadReport
 from ckptreg._state.plain import Flattener
-
-TRAINERS_OWN = ("model", "optimizer", "scheduler")
+from ckptreg.integrations._checkpointer import Held, TrainerCheckpointer
 
 
 class ReadOnlyState:
     """Shows the Trainer's state to ``on_save``, and then takes it out of the manifest."""
 
+    trainers_own = ("model", "optimizer", "scheduler")
+
     def __init__(self) -> None:
+        self.objects = {
+            "trainer": Held()
+        }  # With any state, plugins may store more than plain data.
         self._shown: dict[str, Any] = {}
 
     def show(self, **objects: Any) -> dict[str, Any]:
@@ -42,24 +46,20 @@ class ReadOnlyState:
 
 
 def refuse_skips(report: LoadReport) -> None:
-    for name in report.skipped.keys() & TRAINERS_OWN:
+    for name in report.skipped.keys() & ReadOnlyState.trainers_own:
         raise PluginError(
             f"A plugin's on_resume skips {name!r} ({report.skipped[name]}), but transformers' "
             "Trainer loads that by itself. Leave the plugin out, or start anew with init_from."
         )
 
 
-def refuse_remapping(report: LoadReport) -> None:
-    if edits := list(_edits(report)):
+def refuse_remapping(ckpt: TrainerCheckpointer, model: Any, weights: Mapping[str, Any]) -> None:
+    if edits := ckpt.edits_on_resume(weights, model):
         raise PluginError(
             f"Plugins edit the weights on a resume ({listing(edits, 3)}), but transformers' "
             "Trainer loads those by itself. Limit them to warm starts, or start anew with "
             "init_from."
         )
-
-
-def _edits(report: LoadReport) -> Iterator[str]:
-    return (f"{entry.plugin} edits {entry.key}" for entry in report.entries if entry.plugin)
 
 
 def _identities(data: Any) -> Any:

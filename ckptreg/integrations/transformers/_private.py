@@ -7,8 +7,7 @@ event is given the Trainer itself.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +61,12 @@ class RunningTrainer:
 
         def save_checkpoint(*args: Any, **kwargs: Any) -> None:
             def write(folder: Path) -> None:
-                with self._writing_into(folder):
+                trainer._get_output_dir = lambda trial: str(folder.parent)  # It adds the name.
+                trainer._push_from_checkpoint = lambda folder: None  # It is yet to be renamed.
+                try:
                     stock_save(*args, **kwargs)
+                finally:
+                    del trainer._get_output_dir, trainer._push_from_checkpoint
 
             if (path := save(write)) and trainer.args.push_to_hub:
                 trainer._push_from_checkpoint(str(path))
@@ -74,13 +77,3 @@ class RunningTrainer:
     def hand_back(self) -> None:
         for name in ("_save_checkpoint", "_load_best_model"):
             vars(self._trainer).pop(name, None)
-
-    @contextmanager
-    def _writing_into(self, folder: Path) -> Iterator[None]:
-        trainer = self._trainer
-        trainer._get_output_dir = lambda trial: str(folder.parent)  # It adds `checkpoint-N`.
-        trainer._push_from_checkpoint = lambda folder: None  # The folder is about to be renamed.
-        try:
-            yield
-        finally:
-            del trainer._get_output_dir, trainer._push_from_checkpoint
