@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ckptreg._errors import logger
 from ckptreg._state.loader import ResumableLoader, place
 from ckptreg._state.rng import GlobalRNG
 
@@ -62,6 +63,20 @@ class EpochData:
         if self._replaced:
             setattr(*self._replaced, self._batches.loader)
         self._replaced = None
+
+
+def recounted(iterations: int, then: int, now: int) -> int:
+    """A count of iterations, once another batch size or number of GPUs has changed an epoch's.
+
+    ``then`` and ``now`` are the iterations in an epoch, or 0 if that is not known.
+    """
+    if then in (0, now) or not now:
+        return iterations
+    logger.warning(
+        "An epoch had %d iterations and now has %d, so the run goes on at iteration %d and not %d.",
+        *(then, now, iterations * now // then, iterations),
+    )
+    return iterations * now // then
 
 
 class Generators:

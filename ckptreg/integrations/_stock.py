@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import os
 import re
-import string
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
@@ -56,13 +55,10 @@ def check_only_one(hook: Any, runner: Any, stock_class: type, config_key: str) -
 
 def numbered_name(filename_tmpl: str) -> str:
     """``filename_tmpl`` as a ``Layout`` writes it, with ``{step}`` in place of ``{}``."""
-    try:
-        parts = list(string.Formatter().parse(filename_tmpl))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"filename_tmpl {filename_tmpl!r} cannot be used: {error}.") from error
-    if [field for _, field, _, _ in parts if field is not None] not in ([""], ["0"]):
+    numbered, count = re.subn(r"(?<!\{)\{0?(?=[:}])", "{step", str(filename_tmpl))
+    if count != 1:
         raise ConfigError(f"filename_tmpl must have one {{}} for the step, not {filename_tmpl!r}.")
-    return re.sub(r"(?<!\{)\{0?(?=[:}])", "{step", filename_tmpl)
+    return numbered
 
 
 def directory(out_dir: str | os.PathLike[str] | None, work_dir: str) -> str:

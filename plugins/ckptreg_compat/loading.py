@@ -21,11 +21,11 @@ from ckptreg._run.finding import directory_at
 from ckptreg._secrets import scrub
 from ckptreg._session.loading import load_module
 from ckptreg._session.opened import open_weights
+from ckptreg._session.ranks import world_size
 from ckptreg._session.stateful import resume_file
 from ckptreg._state.requirements import Requirements
 from ckptreg_compat.configs import option
 from ckptreg_compat.messages import speaking_to
-from ckptreg_compat.ranks import world_size
 from ckptreg_compat.resuming import best_scores
 from ckptreg_compat.searching import FilePath, log_search
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ckptreg_compat.ranks import over_ranks, world_size
+from ckptreg._session.ranks import world_size
+from ckptreg_compat.ranks import over_ranks
 
 
 class AverageMeter:

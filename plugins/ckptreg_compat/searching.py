@@ -31,9 +31,8 @@ def find_newest(output_dir: FilePath, policy: Any) -> str | None:
     print(f"Checkpoints in {output_dir}: {sorted(filter(policy.layout.match, names))}")
     way_out = "To resume a file by its path, give that as --resume, with auto-resume off."
     with speaking_to(backlog_of(output_dir), way_out, DivergedError, ConfigError):
-        newest = finding.verified(
-            finding.newest_to_resume, finding.directory_at(output_dir, [policy])
-        )
+        run = finding.directory_at(output_dir, [policy])
+        newest = finding.verified(finding.newest_to_resume, run)
     return None if newest is None else os.path.join(output_dir, os.path.basename(newest))
 
 

@@ -10,9 +10,9 @@ from mmcv.runner import HOOKS, BaseRunner, CheckpointHook, Hook, IterBasedRunner
 from mmcv.utils import Registry
 
 import ckptreg
-from ckptreg._errors import logger, warn
+from ckptreg._errors import warn
 from ckptreg.integrations import _stock, _weights
-from ckptreg.integrations._epochs import Generators
+from ckptreg.integrations._epochs import Generators, recounted
 from ckptreg.integrations._relay import relay_to
 from ckptreg.integrations.mmcv import _neighbours
 from ckptreg.integrations.mmcv._state import RunnerState
@@ -206,16 +206,9 @@ class _Training(Hook):  # type: ignore[misc]
 
 
 def _iterations(runner: BaseRunner, epochs: int, stored: int) -> int:
-    """The iterations in so many epochs, which change with the batch size and the number of GPUs."""
-    now = epochs * ((runner.max_iters or 0) // (runner.max_epochs or 1))
-    if now in (0, stored) or stored % epochs:  # Epochs of unequal length cannot be counted anew.
-        return stored
-    logger.warning(
-        "An epoch has another length now, so the run goes on at iteration %d and not %d.",
-        now,
-        stored,
-    )
-    return now
+    """The iterations in so many epochs. Epochs of unequal length cannot be counted anew."""
+    then = stored // epochs if epochs and stored % epochs == 0 else 0
+    return recounted(stored, then, (runner.max_iters or 0) // (runner.max_epochs or 1))
 
 
 # The child registry is what gives configs the name `ckptreg.MMCVHook`.

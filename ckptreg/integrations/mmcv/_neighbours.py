@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import torch
 from mmcv.runner import BaseRunner, EvalHook, Fp16OptimizerHook, Hook, LrUpdaterHook
+
+from ckptreg.integrations._checkpointer import scores_among
 
 
 def averagers(runner: BaseRunner, after: Hook | None = None) -> list[Any]:
@@ -62,8 +63,8 @@ def evaluates(runner: BaseRunner, *, by_epoch: bool) -> bool:
 
 def scores(runner: BaseRunner) -> dict[str, Any]:
     """The numbers that an ``EvalHook`` has just left for the loggers, which is on rank 0 only."""
-    output = runner.log_buffer.output
-    found = [{k: v for k, v in output.items() if isinstance(v, Real) and k != "eval_iter_num"}]
+    found = [scores_among(runner.log_buffer.output)]
+    found[0].pop("eval_iter_num", None)
     if runner.world_size > 1:
         torch.distributed.broadcast_object_list(found)
     return found[0]

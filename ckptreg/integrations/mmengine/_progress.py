@@ -10,6 +10,7 @@ from mmengine.runner import IterBasedTrainLoop, Runner
 
 from ckptreg._errors import logger
 from ckptreg._state.schedules import Position
+from ckptreg.integrations._epochs import recounted
 from ckptreg.integrations.mmengine import _private
 from ckptreg.integrations.mmengine._data import sampler_of
 
@@ -27,14 +28,8 @@ def position(runner: Runner, entries: Mapping[str, Any]) -> Position:
     stored = (entries.get("message_hub") or {}).get("runtime_info", {})
     now = loop.max_iters // max(loop.max_epochs, 1)
     then = (stored.get("max_iters") or 0) // (stored.get("max_epochs") or 1)
-    if then in (0, now):
-        return Position(meta["iter"], meta["epoch"], now)
-    iterations = meta["iter"] * now // then
-    logger.warning(
-        "An epoch had %d iterations and now has %d, so the run goes on at iteration %d and not %d.",
-        *(then, now, iterations, meta["iter"]),
-    )
-    return Position(iterations, meta["epoch"], now, moved=True)
+    iterations = recounted(meta["iter"], then, now)
+    return Position(iterations, meta["epoch"], now, moved=then not in (0, now))
 
 
 def restore(runner: Runner, meta: Mapping[str, Any]) -> None:

@@ -20,9 +20,8 @@ class ReadOnlyState:
     trainers_own = ("model", "optimizer", "scheduler")
 
     def __init__(self) -> None:
-        self.objects = {
-            "trainer": Held()
-        }  # With any state, plugins may store more than plain data.
+        # With any state at all, plugins may store more than plain data.
+        self.objects = {"trainer": Held()}
         self._shown: dict[str, Any] = {}
 
     def show(self, **objects: Any) -> dict[str, Any]:
