@@ -16,7 +16,7 @@ import sys
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -30,7 +30,8 @@ from ckptreg._state.shards import is_sharded
 
 Path = tuple[Any, ...]
 
-_SAME = frozenset([str, float, bool, type(None), complex, torch.dtype, torch.device, torch.Size])
+_SAME = {str, float, bool, type(None), complex, torch.dtype, torch.device, torch.Size}
+_SAME |= {EmptyBytes, StoredTensor, AsPickled}
 _CONTAINERS = (Mapping, tuple, list, set, frozenset, bytearray, types.SimpleNamespace)
 _SIMPLE = (str, int, float, bool, type(None))
 _MAX_DEPTH = 100
@@ -79,25 +80,27 @@ class Flattener:
 
     def plain(self, value: Any, path: Path) -> Any:
         kind = type(value)
-        if kind in _SAME or kind in (EmptyBytes, StoredTensor, AsPickled):
+        if kind in _SAME:
             return value
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value, path)
         if kind is int and value.bit_length() < _MAX_BITS:
             return value
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(value, path)
         if len(path) > _MAX_DEPTH:
             raise _unstorable(path[:4], "it contains itself, or is nested too deep")
         if kind is dict or kind is OrderedDict or kind is Inert:
             return self._mapping(value, path)
         if id(value) in self._saved and path[1:] and path[0] in self._state:
             return self._leave_out(value, path)
+        if kind is list or kind is tuple:
+            return kind(self._items(value, path))
         if kind.__module__.startswith("omegaconf."):  # Unresolved, as it was written.
             self._note(path, "class", class_name(kind))
             return self.plain(sys.modules["omegaconf"].OmegaConf.to_container(value), path)
         if kind is defaultdict:
             known = (name for name, made in FACTORIES.items() if made is value.default_factory)
             self._note(path, "defaultdict", next(known, value.default_factory and "other"))
-        elif kind not in (list, tuple, set, Counter) and isinstance(value, _CONTAINERS):
+        elif kind not in (set, Counter) and isinstance(value, _CONTAINERS):
             self._note(path, "class", class_name(kind))
             # Other attributes, such as a config's link to its parent, are taken from the live one.
             simple = {k: v for k, v in attributes_of(value).items() if type(v) in _SIMPLE}
@@ -106,14 +109,17 @@ class Flattener:
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if isinstance(value, list | tuple | deque):
-            items = [self.plain(item, (*path, i)) for i, item in enumerate(value)]
-            items = [None if item is _LEFT_OUT else item for item in items]
+            items = self._items(value, path)
             if isinstance(value, deque):
                 self._note(path, "deque", value.maxlen)
             return tuple(items) if isinstance(value, tuple) else items
         if isinstance(value, set | frozenset):
             return {self._key(item, path) for item in value}
         return self._other(value, path)
+
+    def _items(self, value: Iterable[Any], path: Path) -> list[Any]:
+        items = (self.plain(item, (*path, i)) for i, item in enumerate(value))
+        return [None if item is _LEFT_OUT else item for item in items]
 
     def _mapping(self, value: Mapping[Any, Any], path: Path) -> dict[Any, Any]:
         result: dict[Any, Any] = Counter() if isinstance(value, Counter) else {}

@@ -25,36 +25,35 @@ class Snapshotter:
         self._on_cpu: list[torch.Tensor] = []
         self._pinned: list[torch.Tensor] = []
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def take(self, data: Any) -> Any:
         """A copy of nested data with its tensors on the CPU. Tied tensors stay tied."""
         found = (leaf.values if type(leaf) is LocalShard else leaf for leaf in leaves(data))
-        keyed = {id(t): (memory_key(t) or id(t), t) for t in found if isinstance(t, torch.Tensor)}
-        with torch.inference_mode(False), torch.no_grad():
-            copies = self._copy(dict(keyed.values()))
+        tensors = {id(leaf): leaf for leaf in found if issubclass(type(leaf), torch.Tensor)}
+        firsts: dict[Hashable, torch.Tensor] = {}
+        tied_to = {key: firsts.setdefault(memory_key(t) or key, t) for key, t in tensors.items()}
+        dense = [t for t in firsts.values() if t.layout == torch.strided and not t.is_quantized]
+        on_cpu, on_cuda = [t for t in dense if t.is_cpu], [t for t in dense if t.is_cuda]
+        self._prepare(on_cpu, on_cuda)
+        copies = dict(zip(map(id, on_cpu + on_cuda), self._on_cpu + self._pinned, strict=True))
+        copies |= {id(t): t.to("cpu", copy=True) for t in firsts.values() if id(t) not in copies}
         shards: dict[LocalShard, LocalShard] = {}
 
         def copied(value: Any) -> Any:
             if type(value) is LocalShard:
                 return shards.setdefault(value, replace(value, values=copied(value.values)))
-            return copies[keyed[id(value)][0]] if isinstance(value, torch.Tensor) else value
+            return copies[id(tied_to[id(value)])] if id(value) in tied_to else value
 
-        return map_leaves(data, copied)
-
-    def _copy(self, tensors: dict[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:
-        dense = {
-            k: t for k, t in tensors.items() if t.layout == torch.strided and not t.is_quantized
-        }
-        on_cpu = {key: tensor for key, tensor in dense.items() if tensor.device.type == "cpu"}
-        on_cuda = {key: tensor for key, tensor in dense.items() if tensor.is_cuda}
-        self._prepare(list(on_cpu.values()), list(on_cuda.values()))
-        _torch_private.copy_all(self._on_cpu, list(on_cpu.values()))
+        # Before the buffers are filled, which would push all this out of the processor's cache.
+        snapshot = map_leaves(data, copied)
+        _torch_private.copy_all(self._on_cpu, on_cpu)
         # These copies go on the current stream, so they follow the work that made the values. They
         # are waited for, so that no other stream can change a value while it is being copied.
-        _torch_private.copy_all(self._pinned, list(on_cuda.values()))
-        for device in {tensor.device for tensor in on_cuda.values()}:
+        _torch_private.copy_all(self._pinned, on_cuda)
+        for device in {tensor.device for tensor in on_cuda}:
             torch.cuda.current_stream(device).synchronize()
-        copies = dict(zip([*on_cpu, *on_cuda], [*self._on_cpu, *self._pinned], strict=True))
-        return copies | {k: t.to("cpu", copy=True) for k, t in tensors.items() if k not in copies}
+        return snapshot
 
     def _prepare(self, on_cpu: list[torch.Tensor], on_cuda: list[torch.Tensor]) -> None:
         """Make a buffer for each tensor, unless the last snapshot has left one that fits."""
