@@ -6,8 +6,11 @@ import io
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+from ckptreg._formats import direct
 from ckptreg._formats.limits import CutShortError, MalformedError
 
 _FRAME = 512  # Room for what a zip has around a record.
@@ -22,14 +25,19 @@ class Blob:
 
     chunk_size = 2**20  # A good size for one read.
     readers = min(2 * (os.cpu_count() or 1), 8)  # Threads. Some wait for the disk as others copy.
+    _fd: int | None = None  # Set for a file that threads can read without taking turns.
 
     def __init__(self, file: Any, name: str) -> None:
         self.file = file
         self.name = name
         file.seek(0, os.SEEK_END)  # Some drivers' files do not give the position here.
         self.size: int = file.tell()
-        self._positional = isinstance(file, io.FileIO) and hasattr(os, "preadv")
-        self._lock = threading.Lock()
+        self._cleanup = ExitStack()
+        self._cleanup.callback(file.close)
+        self._read_some: direct.ReadSome = partial(_read_in_turn, file, threading.Lock())
+        if isinstance(file, io.FileIO) and hasattr(os, "preadv"):
+            self._fd = file.fileno()
+            self._read_some = lambda offset, view: os.preadv(file.fileno(), [view], offset)
 
     @classmethod
     def of(cls, data: bytes, name: str = "") -> Blob:
@@ -37,6 +45,11 @@ class Blob:
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Say which offsets and sizes will be read next, in order. A store fetches them ahead."""
+
+    def expect_one_pass(self) -> None:
+        """Say that the file will be read just this once, so that caching it would gain nothing."""
+        if self._fd is not None:
+            self._read_some = direct.reader(self._fd, self._read_some, self.readers, self._cleanup)
 
     def read(self, offset: int, size: int) -> bytes:
         self.check(offset, size)
@@ -47,13 +60,7 @@ class Blob:
     def read_into(self, offset: int, view: memoryview) -> None:
         self.check(offset, len(view))
         while len(view):
-            if self._positional:
-                count = os.preadv(self.file.fileno(), [view], offset)
-            else:
-                with self._lock:
-                    self.file.seek(offset)
-                    count = self.file.readinto(view)
-            if not count:
+            if not (count := self._read_some(offset, view)):
                 raise MalformedError("it became shorter while it was being read")
             offset, view = offset + count, view[count:]
 
@@ -66,8 +73,21 @@ class Blob:
         for start in range(0, size, self.chunk_size):
             yield self.read(offset + start, min(self.chunk_size, size - start))
 
+    def next_window(self, start: int, size: int, ahead: int) -> Blob:
+        """A file inside this one. Those after it are likely to be asked for next.
+
+        A store fetches up to ``ahead`` bytes of them meanwhile, and may hold this one in memory.
+        """
+        return Window(self, start, size)
+
     def close(self) -> None:
-        self.file.close()
+        self._cleanup.close()
+
+
+def _read_in_turn(file: Any, lock: threading.Lock, offset: int, view: memoryview) -> int:
+    with lock:
+        file.seek(offset)
+        return int(file.readinto(view))
 
 
 class Window(Blob):

@@ -14,6 +14,7 @@ _HUGE_PAGE = 2**21
 _WORTH_POPULATING = 2**18
 _POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, since Linux 5.14. Python has no name for it.
 _RETRY_EVERY = 16
+_STEP = 2**20
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -24,8 +25,16 @@ def memory_of(tensor: torch.Tensor, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
 
 
-class Allocator:
-    """Gives bytes to fill, with their pages in place. Getting pages takes longer than a read.
+def allocate(size: int) -> torch.Tensor:
+    """Bytes to fill. The system gives their pages only once they are used."""
+    try:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    except RuntimeError as error:  # Which would pass for a sign of damage.
+        raise MemoryError(f"could not allocate {size:,} bytes") from error
+
+
+class Pager:
+    """Gets the pages of new buffers from the system, which takes longer than reading into them.
 
     Huge pages are several times faster to get than small ones while the system has some ready, and
     several times slower otherwise. So both kinds are timed, and the faster one is asked for.
@@ -35,30 +44,27 @@ class Allocator:
         self._seconds_per_byte = {True: 0.0, False: 0.0}  # By whether the pages were huge.
         self._turns = count(1)
 
-    def allocate(self, size: int) -> torch.Tensor:
-        try:
-            buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
-        except RuntimeError as error:  # Which would pass for a sign of damage.
-            raise MemoryError(f"could not allocate {size:,} bytes") from error
-        if size >= 2 * _HUGE_PAGE:  # Wherever it starts, a whole huge page lies within it.
+    def populate(self, buffer: torch.Tensor) -> None:
+        if len(buffer) >= 2 * _HUGE_PAGE:  # Wherever it starts, a whole huge page lies within it.
             self._populate_timed(buffer)
-        elif size >= _WORTH_POPULATING:
+        elif len(buffer) >= _WORTH_POPULATING:
             _advise(buffer, _POPULATE_WRITE)
-        return buffer
 
     def _populate_timed(self, buffer: torch.Tensor) -> None:
         huge = self._seconds_per_byte[True] <= self._seconds_per_byte[False]
         if next(self._turns) % _RETRY_EVERY == 0:  # The other kind may have become the faster.
             huge = not huge
-        start = time.thread_time()
         if huge:
             _advise(buffer, getattr(mmap, "MADV_HUGEPAGE", 0))
-        if _advise(buffer, _POPULATE_WRITE):
+        start = time.thread_time()
+        # In steps, since another thread's hint has to wait for the step that is under way.
+        if all(_advise(buffer, _POPULATE_WRITE, at, _STEP) for at in range(0, len(buffer), _STEP)):
             self._seconds_per_byte[huge] = (time.thread_time() - start) / len(buffer)
 
 
-def _advise(buffer: torch.Tensor, advice: int) -> bool:
-    """Give Linux a hint about a buffer's pages, and say whether it was taken."""
-    skip = -buffer.data_ptr() % mmap.PAGESIZE
-    start, size = ctypes.c_void_p(buffer.data_ptr() + skip), ctypes.c_size_t(len(buffer) - skip)
-    return _LIBC is not None and _LIBC.madvise(start, size, advice) == 0
+def _advise(buffer: torch.Tensor, advice: int, offset: int = 0, size: int = sys.maxsize) -> bool:
+    """Give Linux a hint about the pages in a part of a buffer, and say whether it was taken."""
+    start, end = buffer.data_ptr() + offset, buffer.data_ptr() + min(offset + size, len(buffer))
+    start -= start % mmap.PAGESIZE  # No hint changes the content, so it may cover a neighbour's.
+    arguments = (ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
+    return _LIBC is not None and _LIBC.madvise(*arguments) == 0

@@ -25,6 +25,7 @@ from ckptreg._formats.stored import StoredTensor, map_leaves
 MANIFEST = "manifest.pth"
 TABLE = "__shards__"
 
+_READ_AHEAD = 2**26  # Bytes, for all the parts together.
 _OUR_FILE = re.compile(r"[0-9a-f]{12}_\d+\.distcp|\.metadata|manifest\.pth")
 
 
@@ -39,9 +40,17 @@ class Shard:
     offset: int
     size: int
     budget: Budget | None  # That of all the checkpoint's shards, until this one has paid.
+    parts_in_use: set[Blob]  # Those of the checkpoint's parts from which a tensor has been read.
 
-    def open(self) -> StoredTensor:
-        contents = torch_zip.parse(Window(self.part(), self.offset, self.size), self.budget)
+    def open(self, *, to_read: bool = False) -> StoredTensor:
+        """With ``to_read``, a store fetches the shard at once, and the next ones meanwhile."""
+        part = self.part()
+        if to_read:
+            self.parts_in_use.add(part)
+            blob = part.next_window(self.offset, self.size, _READ_AHEAD // len(self.parts_in_use))
+        else:
+            blob = Window(part, self.offset, self.size)
+        contents = torch_zip.parse(blob, self.budget)
         if self.budget:
             self.budget.spend(size=max(self.size, sum(r.size for r in contents.records)))
         tensor, self.budget = contents.data, None
@@ -70,6 +79,7 @@ def assemble(
 ) -> Contents:
     """The whole checkpoint that a manifest describes. Its parts are opened as they are needed."""
     budget = Budget(manifest.blob.size)
+    new_shard = partial(Shard, budget=budget, parts_in_use=set())
     known: dict[Any, StoredTensor] = {}  # Tensors that were tied have equal tables.
 
     def part(file: str) -> Blob:
@@ -91,7 +101,7 @@ def assemble(
             return entry
         whole = StoredTensor(entry["dtype"], tuple(entry["shape"]), kind="sharded")
         whole.parts = tuple(
-            Shard(tuple(start), tuple(shape), whole.dtype, partial(part, file), at, size, budget)
+            new_shard(tuple(start), tuple(shape), whole.dtype, partial(part, file), at, size)
             for start, shape, file, at, size in entry[TABLE]
         )
         if sum(math.prod(shard.shape) for shard in whole.parts) != whole.numel:

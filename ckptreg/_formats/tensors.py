@@ -16,7 +16,7 @@ from ckptreg._formats.blob import Record, by_blob
 from ckptreg._formats.contents import no_collection, reading
 from ckptreg._formats.device import PinnedRing
 from ckptreg._formats.limits import MalformedError
-from ckptreg._formats.memory import Allocator, memory_of
+from ckptreg._formats.memory import Pager, allocate, memory_of
 from ckptreg._formats.stored import (
     ITEM_SIZES,
     Storage,
@@ -67,7 +67,7 @@ class TensorReader:
     """Reads and verifies one file's tensors, each byte once. Shared storage stays shared."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._allocator = name, Allocator()
+        self._name, self._pager = name, Pager()
         self._buffers: dict[Record, torch.Tensor] = {}
         self._typed: dict[tuple[Record, str], torch.Tensor] = {}
         self._joined: dict[StoredTensor, torch.Tensor] = {}
@@ -108,7 +108,7 @@ class TensorReader:
             size = list(map(sub, ends, first))
             if all(length > 0 for length in size):
                 with reading(self._name):
-                    piece: torch.Tensor = TensorReader(self._name).load(shard.open())
+                    piece: torch.Tensor = TensorReader(self._name).load(shard.open(to_read=True))
                 if piece.shape == result.shape and size == list(shape):
                     return piece
                 inside = _block(list(map(sub, first, shard.start)), size)
@@ -119,16 +119,19 @@ class TensorReader:
         wanted = {s.record: s for s in storages if s.record not in self._buffers}
         for records, readers in by_blob(wanted):
             shared = []
+            # Allocating waits for any thread that is getting pages, so it is all done first.
             for record in records:
+                task = (wanted[record], allocate(record.size))
                 if readers > 1 and record.size >= _WORTH_A_THREAD:
-                    shared.append(wanted[record])
+                    shared.append(task)
                 else:
-                    self._fill(wanted[record])
+                    self._fill(task)
             threads.share(self._fill, shared, readers)
 
-    def _fill(self, storage: Storage) -> None:
+    def _fill(self, task: tuple[Storage, torch.Tensor]) -> None:
+        storage, buffer = task
         record = storage.record
-        buffer = self._allocator.allocate(record.size)
+        self._pager.populate(buffer)
         record.fill(memory_of(buffer, record.size))
         if storage.big_endian != (sys.byteorder == "big"):
             width = ITEM_SIZES[storage.dtype] // (2 if "complex" in storage.dtype else 1)

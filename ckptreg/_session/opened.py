@@ -18,6 +18,7 @@ from ckptreg._policy.weights import Purpose
 from ckptreg._run.header import KEY, header_of
 from ckptreg._run.scan import stored_step
 from ckptreg._session.job import Translator
+from ckptreg._session.ranks import world_size
 from ckptreg._session.selecting import selected
 from ckptreg._session.uniting import per_rank_of, unite
 from ckptreg._state.remapping import Remapped
@@ -107,6 +108,8 @@ class Opened(Mapping[str, Any]):
     def read_all(self, translator: Translator | None) -> None:
         """Read and verify every tensor but the sharded ones, of which a rank needs only its own."""
         reader = self.reviver.reader
+        if world_size() == 1:  # Several ranks on one machine share one read through the cache.
+            self.contents.blob.expect_one_pass()
         # Rank 0 verifies the whole file, so another rank reads only what it is going to use.
         wanted = self.entries if self._rank and not translator else self.data
         reader.load([leaf for leaf in leaves(wanted) if not _is_sharded(leaf)])

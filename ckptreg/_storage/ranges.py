@@ -35,6 +35,7 @@ class RangedBlob(Blob):
         self._downloads: Generator[bytes, None, None] | None = None
         self._block = (0, b"")  # Its offset and its bytes.
         self._small: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_SMALL)
+        self._windows = range(0)  # The bytes of the windows that have followed each other so far.
 
     def expect(self, ranges: Iterable[Range]) -> None:
         with self._lock:
@@ -59,6 +60,16 @@ class RangedBlob(Blob):
                 rest = block[-_LEAST_REQUEST:]
                 self._small.append((start + len(block) - len(rest), rest))
                 self._drop_plan()
+
+    def next_window(self, start: int, size: int, ahead: int) -> Blob:
+        if size > 4 * _BLOCK:  # It keeps the lanes busy by itself.
+            return super().next_window(start, size, ahead)
+        follows = 0 <= start - self._windows.stop <= _MERGED_GAP
+        self._windows = range(self._windows.start if follows else start, start + size)
+        if not self._is_at_hand(start, size):
+            # The stretch grows with what has been used, so a reader that jumps wastes little.
+            self.expect([(start, max(size, min(ahead, 4 * (start - self._windows.start))))])
+        return Blob.of(self.read(start, size), self.name)
 
     def close(self) -> None:
         self._drop_plan()

@@ -4,11 +4,13 @@ import io
 import random
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 
@@ -24,7 +26,7 @@ class Traffic:
 
     def __init__(self, company=1):
         self.sizes, self.most_in_flight = [], 0
-        self._company, self._in_flight, self._changed = company, 0, threading.Condition()
+        self.company, self._in_flight, self._changed = company, 0, threading.Condition()
 
     def request(self, size, answer):
         with self._changed:
@@ -33,7 +35,7 @@ class Traffic:
             self.most_in_flight = max(self.most_in_flight, self._in_flight)
             self._changed.notify_all()
             if size > 2**20:
-                self._changed.wait_for(lambda: self.most_in_flight >= self._company, 20)
+                self._changed.wait_for(lambda: self.most_in_flight >= self.company, 20)
         try:
             return answer()
         finally:
@@ -89,6 +91,29 @@ def test_a_warm_start_leaves_the_optimizer_in_the_store(traffic):
     traffic.sizes.clear()
     ckptreg.load_weights(model, "ranged://b/x.pth")
     assert sum(traffic.sizes) < 2**20
+
+
+def test_neighbouring_shards_come_in_a_few_requests(traffic, tmp_path):
+    weights = {str(i): torch.full((2**16,), float(i)) for i in range(200)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch 2.0 has no other call, and later ones deprecate it.
+        dcp.save_state_dict(weights, dcp.FileSystemWriter(tmp_path), no_dist=True)
+    for path in tmp_path.iterdir():
+        store_at("ranged://b/sharded").write(path.name, [path.read_bytes()])
+    traffic.sizes.clear()
+    traffic.company = 1
+    assert_same(dict(ckptreg.read("ranged://b/sharded")), weights)
+    assert len(traffic.sizes) <= 20
+    assert sum(traffic.sizes) < 1.1 * 200 * 2**18
+
+
+def test_nothing_is_fetched_ahead_for_shards_that_are_read_out_of_order():
+    traffic = Traffic()
+    blob = RangedBlob("x", 2**30, lambda _, size: traffic.request(size, lambda: bytes(size)), 8)
+    for start in reversed(range(0, 2**24, 2**20)):
+        assert blob.next_window(start, 2**20, ahead=2**26).size == 2**20
+    blob.close()
+    assert traffic.sizes == [2**20] * 16
 
 
 def test_a_file_that_is_replaced_during_the_download_is_not_called_damaged(traffic):
