@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ckptreg._errors import MismatchError, listing
 from ckptreg._formats import pretrained
+from ckptreg._formats.tensors import memory_key
 from ckptreg._state.wrappers import Unwrapped
 from ckptreg._storage.local import LocalStore
 
@@ -38,18 +40,36 @@ def finish_load(
     with contents:
         if inspect:
             inspect(contents.data)
-    bare = Unwrapped(model).module
-    if contents.adapter_config is not None or not (
-        missed := contents.data.keys() - {*bare.state_dict(), *model.state_dict()}
-    ):
+    if contents.adapter_config is not None:
         return
-    if isinstance(bare, PreTrainedModel):
+    bare, keys, converted = Unwrapped(model).module, {*contents.data}, {}
+    if keys - {*bare.state_dict(), *model.state_dict()} and isinstance(bare, PreTrainedModel):
         options = {"config": bare.config, "dtype": bare.dtype, "output_loading_info": True}
-        converted, outcome = type(bare).from_pretrained(folder, **options)
-        if not (missed := {*outcome["unexpected_keys"], *outcome["missing_keys"]}):
-            bare.load_state_dict(converted.state_dict())
-            return
-    raise MismatchError(
-        f"{folder} and the model differ in {listing(sorted(missed), 3)}, so the Trainer has loaded "
-        "only a part of it. Build the model as that run did, or start anew with init_from."
-    )
+        twin, outcome = type(bare).from_pretrained(folder, **options)
+        converted = {k: v for k, v in twin.state_dict().items() if k not in outcome["missing_keys"]}
+        keys = {*converted, *outcome["unexpected_keys"]}
+    if missed := _differences(keys, model):
+        raise MismatchError(
+            f"{folder} and the model differ in {listing(sorted(missed), 3)}, so the Trainer has "
+            "loaded only a part of it. Build the model as that run did, or start anew with "
+            "init_from."
+        )
+    if converted:
+        bare.load_state_dict(converted, strict=False)
+
+
+def _differences(stored: set[str], model: nn.Module) -> set[str]:
+    """The stored keys that the model lacks, and the model's keys that they leave unfilled."""
+    bare = Unwrapped(model)
+    live = {**model.state_dict(), **bare.module.state_dict()}
+    tensors = bare.tensors()
+    # A tied tensor is stored under only one of its keys.
+    places = {key: _place(tensors.get(key, value)) for key, value in live.items()}
+    filled = {places[key] for key in stored & live.keys()}
+    left_out = getattr(bare.module, "_keys_to_ignore_on_save", None) or ()
+    unfilled = {key for key in bare.module.state_dict() if places[key] not in filled}
+    return unfilled.difference(left_out) | (stored - live.keys())
+
+
+def _place(value: Any) -> Hashable:
+    return (isinstance(value, torch.Tensor) and memory_key(value)) or id(value)

@@ -65,7 +65,17 @@ class Witness(hf.TrainerCallback):
         self.weights[state.global_step] = {k: v.clone() for k, v in model.state_dict().items()}
 
 
-def train(directory, options=None, *, model=bert, stop=None, signal_at=None, source=None, **args):
+def train(
+    directory,
+    options=None,
+    *,
+    model=bert,
+    data=TEXT,
+    stop=None,
+    signal_at=None,
+    source=None,
+    **args,
+):
     """Four steps to an epoch. With `options=False` the Trainer works alone."""
     torch.manual_seed(0)
     url = (options or {}).get("url")
@@ -75,7 +85,7 @@ def train(directory, options=None, *, model=bert, stop=None, signal_at=None, sou
     args = hf.TrainingArguments(
         str(directory), per_device_train_batch_size=4, use_cpu=True, **defaults | args
     )
-    data = IMAGES if model is vit else TEXT
+    data = IMAGES if model is vit else data
     trainer = hf.Trainer(
         model(),
         args,
@@ -229,6 +239,29 @@ def test_a_resume_without_the_optimizer_is_refused(tmp_path):
     train(tmp_path, max_steps=2, save_only_model=True)
     with pytest.raises(ckptreg.MismatchError, match="save_only_model"):
         train(tmp_path, max_steps=4, save_only_model=True)
+
+
+@pytest.mark.parametrize("model", [bert, vit])
+def test_a_frozen_layer_that_the_checkpoint_lacks_is_refused(tmp_path, model):
+    def grown():
+        (built := model()).added = torch.nn.Linear(1, 1).requires_grad_(False)
+        return built
+
+    train(tmp_path, model=model, max_steps=2)
+    with pytest.raises(ckptreg.MismatchError, match="'added.bias', 'added.weight'"):
+        train(tmp_path, model=grown, max_steps=4)
+
+
+def test_tied_weights_and_keys_that_are_not_saved_on_purpose_are_not_missed(tmp_path):
+    def model():
+        built = hf.BertForMaskedLM(hf.BertConfig(vocab_size=20, **SIZES))
+        built.register_buffer("made_anew", torch.zeros(1))
+        built._keys_to_ignore_on_save = {"made_anew"}
+        return built
+
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    train(tmp_path, model=model, data=data, max_steps=2)
+    assert train(tmp_path, model=model, data=data, max_steps=4).witness.trained == [3, 4]
 
 
 class DropsOptimizer:
