@@ -1,4 +1,4 @@
-"""Put a loop back where it was: its counters and its seeds."""
+"""Put a loop back where it was: its counters, its seeds and its early stopping."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from mmengine.hooks import EarlyStoppingHook
 from mmengine.runner import IterBasedTrainLoop, Runner
 
 from ckptreg._errors import logger
@@ -38,10 +39,25 @@ def restore(runner: Runner, meta: Mapping[str, Any]) -> None:
     _private.set_progress(loop, meta["epoch"], meta["iter"])
     runner.optim_wrapper.initialize_count_status(runner.model, loop.iter, loop.max_iters)
     _restore_seeds(runner, meta)
+    _replay_scores(runner)
     live = getattr(loop.dataloader.dataset, "metainfo", None)
     if _classes(meta.get("dataset_meta")) != _classes(live):
         logger.warning("The checkpoint was trained on other classes than this dataset has.")
     logger.info("resumed epoch: %d, iter: %d", loop.epoch, loop.iter)
+
+
+def early_stoppers(runner: Runner) -> list[EarlyStoppingHook]:
+    return [hook for hook in runner.hooks if isinstance(hook, EarlyStoppingHook)]
+
+
+def _replay_scores(runner: Runner) -> None:
+    """An ``EarlyStoppingHook`` saves nothing, so it is shown the resumed hub's scores again."""
+    loop = runner.train_loop
+    for hook in early_stoppers(runner):
+        log, stops = runner.message_hub.log_scalars.get(f"val/{hook.monitor}"), loop.stop_training
+        for score in log.data[0].tolist() if log else ():
+            loop.stop_training = stops  # The run went on after the earlier scores.
+            hook.after_val_epoch(runner, {hook.monitor: score})
 
 
 def _classes(metainfo: Any) -> Any:

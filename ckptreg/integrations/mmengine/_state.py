@@ -58,8 +58,9 @@ class RunnerState:
         return names
 
     def follows_scores(self) -> bool:
-        """Whether a scheduler is stepped with the scores of each validation."""
-        return any(getattr(value, "need_val_args", False) for value in self.objects.values())
+        """Whether a scheduler or early stopping goes by the scores of each validation."""
+        steps = any(getattr(value, "need_val_args", False) for value in self.objects.values())
+        return steps or bool(_progress.early_stoppers(self._runner))
 
     def outgoing(self, entries: dict[str, Any]) -> None:
         _stock.to_stock(entries)

@@ -77,6 +77,18 @@ def test_with_a_schedule_that_follows_validation(tmp_path):
     assert resumed.optim_wrapper.get_lr()["lr"] == [pytest.approx(1e-3)]
 
 
+@pytest.mark.parametrize("hook", [{}, {"save_best": "s/acc"}], ids=["unvalidated", "best"])
+@pytest.mark.parametrize("by_epoch", [True, False])
+@pytest.mark.parametrize("after", [9, 13])
+def test_early_stopping_keeps_its_count(tmp_path, hook, by_epoch, after):
+    stopping = {"type": "EarlyStoppingHook", "monitor": "s/acc", "rule": "greater", "patience": 2}
+    scores = {"type": "Scripted", "acc": [0.1, 0.9, 0.2, 0.3, 0.4, 0.5]}
+    options = {"custom_hooks": [stopping], "val_evaluator": scores, "by_epoch": by_epoch}
+    interrupt(tmp_path, hook, after=after, epochs=6, **options)
+    assert train(tmp_path, hook, epochs=6, **options).iter == 16
+    assert train(tmp_path, hook, epochs=6, **options).witness.iterations == []
+
+
 def test_a_validation_that_was_cut_off_is_repeated(tmp_path):
     hook = {"save_best": "s/acc"}
     with pytest.raises(Stopped):
