@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,21 @@ class RunningTrainer:
 
         trainer._save_checkpoint = save_checkpoint
         trainer._load_best_model = lambda: load_best(stock_load)
+        for manager in self._signal_managers():
+            manager.execute_jit_checkpoint = partial(self._save_on_signal, manager)
 
     def hand_back(self) -> None:
         for name in ("_save_checkpoint", "_load_best_model"):
             vars(self._trainer).pop(name, None)
+        for manager in self._signal_managers():
+            vars(manager).pop("execute_jit_checkpoint", None)
+
+    def _signal_managers(self) -> list[Any]:
+        """The objects that save on SIGTERM under ``enable_jit_checkpoint``."""
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each.jit_manager for each in callbacks if getattr(each, "jit_manager", None)]
+
+    def _save_on_signal(self, manager: Any) -> None:
+        """The manager would first make the folder, which would pass for a broken checkpoint."""
+        manager.is_checkpoint_requested = False
+        self._trainer._save_checkpoint(self._trainer.model, trial=None)

@@ -201,6 +201,27 @@ def test_a_signal_or_the_clock_calls_for_a_save(tmp_path):
     assert names(tmp_path) == folders(3, 4, 5)
 
 
+@pytest.mark.filterwarnings("error::ckptreg.CheckpointWarning")
+@pytest.mark.parametrize("step", [2, 3], ids=["a saved step", "an unsaved step"])
+def test_the_trainers_own_save_on_a_signal_is_a_regular_one(tmp_path, step):
+    class AsksAfterTheStep(hf.TrainerCallback):
+        def on_log(self, args, state, control, **_):
+            if state.global_step == step:
+                manager.is_checkpoint_requested = True  # As SIGTERM does, after three seconds.
+
+    options = {"save_steps": 2, "logging_steps": 1, "enable_jit_checkpoint": True}
+    args = hf.TrainingArguments(str(tmp_path), max_steps=8, use_cpu=True, **options)
+    callbacks = [TransformersCallback(tmp_path), AsksAfterTheStep()]
+    trainer = hf.Trainer(bert(), args, train_dataset=TEXT, callbacks=callbacks)
+    (manager,) = (
+        c.jit_manager for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager")
+    )
+    trainer.train()
+    assert folders(step)[0] in names(tmp_path)
+    assert "set_aside" not in names(tmp_path)
+    assert {result.status for result in tools.verify(tmp_path)} == {"ok"}
+
+
 def test_going_back_to_a_named_checkpoint_overwrites_nothing(tmp_path):
     train(tmp_path, max_steps=4)
     with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
