@@ -151,6 +151,9 @@ def object_store(gigabytes: float, folder: Path, rounds: int) -> Figures:
             with fs.open("runs/plain.pth", "wb") as file:
                 torch.save(state_dicts(state), file)
 
+        def upload(turn: Path) -> None:
+            ckptreg.write(state_dicts(state), "s3://runs/plain.pth", storage_options=options)
+
         def resume(turn: Path) -> Any:
             live = {"model": state["model"]}
             live["optimizer"] = torch.optim.AdamW(state["model"].parameters())
@@ -163,7 +166,7 @@ def object_store(gigabytes: float, folder: Path, rounds: int) -> Figures:
         with opened(state, plugins=KEEP_ONE) as ckpt:
             figures = {"extra MB": extra_memory(lambda: ckpt.save(next(steps)))}
             saves = {"ckptreg, save": lambda turn: ckpt.save(next(steps)), "torch.save": with_torch}
-            figures |= race(saves, folder, rounds, warm_up=False)
+            figures |= race({**saves, "ckptreg.write": upload}, folder, rounds, warm_up=False)
         resumes = {"ckptreg, resume": resume, "download": download}
         return figures | race(resumes, folder, rounds, warm_up=False)
 

@@ -67,7 +67,10 @@ LOADERS: dict[str, Callable[..., Any]] = {
 
 
 def one_restart(name: str, path: Path, gigabytes: float, device: str, parent: Connection) -> None:
-    model = transformer(gigabytes).to(device)
+    with torch.device("meta"):  # Drawing random weights would take longer than all the restarts.
+        model = transformer(gigabytes)
+    for parameter in model.to_empty(device=device).parameters():
+        torch.nn.init.ones_(parameter)
     state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
     parent.send("ready")
     parent.recv()

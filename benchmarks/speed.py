@@ -58,6 +58,7 @@ SIZED = [
         0.4,
     ),
     Target("object_store", "Save to a store, to `torch.save`", "ckptreg, save", "torch.save", 0.5),
+    Target("object_store", "The same, for the file alone", "ckptreg.write", "torch.save", 0.5),
     Target("hook_save", "Save under the Hook, to the stock hook's", "ckptreg", "stock hook", 0.25),
     Target("hook_save", "The same, in the background", "ckptreg, background", "stock hook", 0.05),
     Target("footprint", "Extra memory in a save to a disk, MB", "extra MB", None, 64),
