@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -129,6 +129,25 @@ class Record:
     def fill_in_turn(self, views: Iterable[memoryview]) -> None:
         """Fill views that add up to the record, each before the next is asked for."""
         raise NotImplementedError
+
+
+class LazyRecord(Record):
+    """Bytes that are made, or read from a file of their own, only when they are asked for.
+
+    ``blob`` is just the file that messages name.
+    """
+
+    __slots__ = ("_make",)
+
+    def __init__(self, blob: Blob, size: int, make: Callable[[], Iterator[bytes]]) -> None:
+        super().__init__(blob, 0, size)
+        self._make = make
+
+    def chunks(self) -> Iterator[bytes]:
+        return self._make()
+
+    def fill(self, view: memoryview) -> None:
+        gather(self._make(), view)
 
 
 def by_blob(records: Iterable[Record]) -> Iterator[tuple[list[Record], int]]:

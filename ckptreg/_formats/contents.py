@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import struct
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
@@ -44,7 +44,7 @@ class Contents:
     format: str
     data: Any
     checksummed: bool = False
-    records: Sequence[Record] = ()
+    records: list[Record] = field(default_factory=list)
     others: dict[str, Blob] = field(default_factory=dict)
     folder: dict[str, Record] = field(default_factory=dict)
     config: dict[str, Any] | None = None

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,7 +21,7 @@ from zlib_ng.zlib_ng import crc32
 from ckptreg import _torch_private
 from ckptreg._errors import CheckpointError, ConfigError
 from ckptreg._formats import readable, zip_frames
-from ckptreg._formats.blob import Record, gather
+from ckptreg._formats.blob import Blob, LazyRecord, Record
 from ckptreg._formats.contents import NONSENSE, reading
 from ckptreg._formats.device import SLOT_SIZE, PinnedRing, overlaps
 from ckptreg._formats.limits import Budget, MalformedError
@@ -148,8 +149,10 @@ def _encode(data: Any) -> tuple[bytes, dict[Any, _Data], int]:
     size = len(pickled) + sum(record.size + _SMALLEST_FRAME for record in records)
     if readable.is_plainly_readable(data, len(pickled), len(records), Budget(size)):
         return pickled, pickler.data, 0
+    no_file = Blob.of(b"")
+    unwritten = {r.key: LazyRecord(no_file, r.size, partial(pieces_of, r.source)) for r in records}
     try:
-        padding = readable.padding_for(pickled, {r.key: _Unwritten(r) for r in records}, size)
+        padding = readable.padding_for(pickled, unwritten, size)
     except CheckpointError:  # The file that a stored tensor is copied from is at fault.
         raise
     except NONSENSE as error:
@@ -174,18 +177,6 @@ def _is_refused(data: Any) -> bool:
     except MalformedError:
         return True
     return False
-
-
-class _Unwritten(Record):
-    """A record that is in no file yet, for the reader's trial."""
-
-    __slots__ = ("_source",)
-
-    def __init__(self, data: _Data) -> None:
-        self._source, self.offset, self.size = data.source, 0, data.size
-
-    def fill(self, view: memoryview) -> None:
-        gather(pieces_of(self._source), view)
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor | None:

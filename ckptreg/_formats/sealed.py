@@ -9,7 +9,7 @@ from pathlib import PureWindowsPath
 from zlib_ng.zlib_ng import crc32
 
 from ckptreg._errors import NotFoundError
-from ckptreg._formats.blob import Blob, Record
+from ckptreg._formats.blob import Blob, LazyRecord, Record
 from ckptreg._formats.contents import Contents, reading
 from ckptreg._formats.limits import MalformedError
 from ckptreg._formats.sharded import MANIFEST, same_bytes
@@ -48,7 +48,7 @@ def with_files(manifest: Contents, open_file: OpenFile) -> Contents:
             for path, (size, crc) in header["files"].items():
                 if not stays_inside(path):
                     raise MalformedError(f"its manifest lists {path!r}, which is outside it")
-                manifest.folder[path] = _ListedFile(manifest.blob, open_file, path, int(size), crc)
+                manifest.folder[path] = _listed_file(manifest.blob, open_file, path, int(size), crc)
     except BaseException:
         manifest.close()
         raise
@@ -62,33 +62,31 @@ def has_modules(manifest: Contents) -> bool:
         return bool(manifest.data["ckptreg"]["state"].get("modules"))
 
 
-class _ListedFile(Record):
+def _listed_file(manifest: Blob, open_file: OpenFile, path: str, size: int, crc: int) -> Record:
     """One of a sealed folder's files. It is open only while it is read, since they may be many."""
 
-    def __init__(self, manifest: Blob, open_file: OpenFile, path: str, size: int, crc: int) -> None:
-        super().__init__(manifest, 0, size)
-        self._open, self._path, self._crc = open_file, path, crc
+    def damage(what: str) -> Exception:
+        # If the manifest has gone or changed too, a live writer has pruned or replaced the folder.
+        with closing(open_file(MANIFEST)) as now:
+            if not same_bytes(now, manifest):
+                return NotFoundError(f"{manifest.name} was replaced while it was read.")
+        return MalformedError(f"its file {path!r} {what}")
 
-    def chunks(self) -> Iterator[bytes]:
-        if self._path.endswith("/"):
+    def chunks() -> Iterator[bytes]:
+        if path.endswith("/"):
             return
         try:
-            blob = self._open(self._path)
+            blob = open_file(path)
         except NotFoundError:
-            raise self._damage("is missing") from None
+            raise damage("is missing") from None
         with closing(blob):
-            if blob.size != self.size:
-                raise self._damage(f"has {blob.size:,} bytes instead of {self.size:,}")
-            crc = 0
-            for piece in blob.chunks(0, blob.size):
-                crc = crc32(piece, crc)
+            if blob.size != size:
+                raise damage(f"has {blob.size:,} bytes instead of {size:,}")
+            found = 0
+            for piece in blob.chunks(0, size):
+                found = crc32(piece, found)
                 yield piece
-        if crc != self._crc:
-            raise self._damage("fails its checksum")
+        if found != crc:
+            raise damage("fails its checksum")
 
-    def _damage(self, what: str) -> Exception:
-        # If the manifest has gone or changed too, a live writer has pruned or replaced the folder.
-        with closing(self._open(MANIFEST)) as now:
-            if not same_bytes(now, self.blob):
-                return NotFoundError(f"{self.blob.name} was replaced while it was read.")
-        return MalformedError(f"its file {self._path!r} {what}")
+    return LazyRecord(manifest, size, chunks)

@@ -171,7 +171,7 @@ def parse(blob: Blob, outer: Budget | None = None) -> Contents:
     data = Interpreter(archive.budget, archive.storage, scripted=classes).plain(root)
     if archive.commented and not archive.sealed and isinstance(data, dict) and "ckptreg" in data:
         raise MalformedError("the checksum at its end is damaged")
-    records = list(archive.entries.values())
+    records: list[Record] = [*archive.entries.values()]
     return Contents(blob, "torchscript" if scripted else "zip", data, archive.checksummed, records)
 
 

@@ -11,10 +11,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Literal
 
 from ckptreg._formats import detect
-from ckptreg._formats.blob import Blob, Record
+from ckptreg._formats.blob import Blob, LazyRecord
 from ckptreg._formats.contents import Contents, reading
 from ckptreg._formats.limits import MAX_HEADER_BYTES, LimitError, MalformedError
 from ckptreg._formats.sealed import OpenFile
@@ -44,17 +45,16 @@ def parse(name: str, sizes: Mapping[str, int], open_file: OpenFile) -> Contents:
         _check_names(sizes)
         contents = on_error.enter_context(Contents(open_file(STATE), FORMAT, None))
         contents.blob.name, contents.data = name, _progress(contents.blob)
-        records: list[Record] = []
         for path, size in sizes.items():
-            contents.folder[path] = _File(contents.blob, open_file, path, size)
+            chunks = partial(_chunks, open_file, path, size)
+            contents.folder[path] = LazyRecord(contents.blob, size, chunks)
             if path in _TRAINING or _WEIGHTS.fullmatch(path):
                 part = detect.parse(open_file(path))
                 contents.others[path] = part.blob
-                records += part.records
+                contents.records += part.records
             elif path.startswith("rng_state"):  # Small, and one for each rank.
                 with detect.parse(open_file(path)) as part:
                     part.verify()
-        contents.records = records
         on_error.pop_all()
     return contents
 
@@ -109,13 +109,7 @@ def _progress(state: Blob) -> dict[str, Any]:
     return {"global_step": step, "scores": scores[step], "best_by": best_by}
 
 
-class _File(Record):
+def _chunks(open_file: OpenFile, path: str, size: int) -> Iterator[bytes]:
     """One of the folder's files, which has no checksum as a whole."""
-
-    def __init__(self, state: Blob, open_file: OpenFile, path: str, size: int) -> None:
-        super().__init__(state, 0, size)
-        self._open, self._path = open_file, path
-
-    def chunks(self) -> Iterator[bytes]:
-        with closing(self._open(self._path)) as blob:
-            yield from blob.chunks(0, self.size)
+    with closing(open_file(path)) as blob:
+        yield from blob.chunks(0, size)

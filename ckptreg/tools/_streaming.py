@@ -7,13 +7,13 @@ gets a record that does the work when its turn comes.
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from ckptreg._errors import MismatchError, storage_error
-from ckptreg._formats.blob import Blob, Record
+from ckptreg._formats.blob import Blob, LazyRecord, Record
 from ckptreg._formats.memory import memory_of
 from ckptreg._formats.stored import (
     ITEM_SIZES,
@@ -67,7 +67,9 @@ class Preparer:
         place = (place_in_file(value) if isinstance(value, StoredTensor) else id(value), dtype)
         if place not in self._prepared:
             size = torch.Size(shape).numel() * ITEM_SIZES[dtype]
-            record = _Computed(self._name, size, lambda: self._bytes(value, dtype, key))
+            record = LazyRecord(
+                Blob.of(b"", self._name), size, lambda: self._bytes(value, dtype, key)
+            )
             stored = StoredTensor(dtype, shape, Storage(record, dtype), contiguous_strides(shape))
             self._prepared[place] = value, stored  # The value keeps its id from being used again.
         return self._prepared[place][1]
@@ -99,22 +101,6 @@ class Preparer:
         for part in tensor.reshape(-1).split(_PIECE):
             piece = _cast(part.cpu(), dtype, key, self._name).contiguous()
             yield bytes(memory_of(piece, piece.numel() * piece.element_size()))
-
-
-class _Computed(Record):
-    """A record whose bytes are made when they are asked for."""
-
-    __slots__ = ("_make",)
-
-    def __init__(self, name: str, size: int, make: Callable[[], Iterator[bytes]]) -> None:
-        super().__init__(Blob.of(b"", name), 0, size)
-        self._make = make
-
-    def chunks(self) -> Iterator[bytes]:
-        return self._make()
-
-    def fill(self, view: memoryview) -> None:
-        view[:] = b"".join(self.chunks())
 
 
 def _fills_its_record(tensor: StoredTensor) -> bool:
