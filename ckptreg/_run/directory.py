@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from ckptreg._errors import (
     ConfigError,
@@ -14,20 +16,25 @@ from ckptreg._errors import (
     logger,
     warn,
 )
+from ckptreg._formats.contents import Contents
 from ckptreg._policy.history import Checkpoint, History
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import warn_if_score_stopped
 from ckptreg._run import aliases, inbox, pruning, temporary
-from ckptreg._run.catalog import Catalog
+from ckptreg._run.catalog import Catalog, File
 from ckptreg._run.draft import Draft
 from ckptreg._run.files import Files
 from ckptreg._run.inbox import Inbox, Message, Scored
 from ckptreg._run.index import INDEX, read_index, write_index
 from ckptreg._run.position import Lineage, Position
-from ckptreg._run.scan import Scan
+from ckptreg._run.scan import KeptOpen, Scan
 from ckptreg._run.sharing import SharedFolder
+from ckptreg._storage.sources import open_in
 from ckptreg._storage.store import Ready, Store
+
+# Seconds after a claim in which a commit does not repeat it, since that takes requests in a store.
+_CLAIM_IS_FRESH = 1.0
 
 
 class Directory:
@@ -51,6 +58,8 @@ class Directory:
         self.shared, self._inbox = SharedFolder(store), Inbox(store)
         self._scan: Scan | None = None
         self._claimed = self._has_saved = self._has_catalog = False
+        self._claimed_at = 0.0
+        self._kept_open: KeptOpen | None = None
         self._catalog_is_current = False  # False until the first claim, and after a failed change.
         self._indexed_names: set[str] = set()
         self._reported_gone: set[str] = set()
@@ -73,11 +82,12 @@ class Directory:
     def refresh(self) -> Scan:
         """Look at the directory again."""
         known = self.files.catalog if self._catalog_is_current else None
-        scan = Scan(self.store, self.policy, self._inbox, known)
+        look = partial(Scan, self.store, self.policy, self._inbox, known, self._kept_open)
+        scan = look()
         # If a live writer has removed a file, whatever took its place has to be found too. If two
         # looks in a row miss the same files, no writer is the cause.
         while scan.missed:
-            previous, scan = scan, Scan(self.store, self.policy, self._inbox, known)
+            previous, scan = scan, look()
             if (scan.missed, scan.catalog.serial) == (previous.missed, previous.catalog.serial):
                 break
         if not known:
@@ -91,6 +101,21 @@ class Directory:
         self.use(scan.catalog)
         inbox.apply(scan.messages.values(), self.files, self.position)
         return scan
+
+    @contextmanager
+    def keeping_newest_open(self) -> Iterator[None]:
+        """Have a look leave the newest file open, so that ``open`` need not parse it again."""
+        self._kept_open = kept = KeptOpen()
+        try:
+            yield
+        finally:
+            self._kept_open = None
+            for contents in kept.values():
+                contents.close()
+
+    def open(self, file: File) -> Contents:
+        kept = (self._kept_open or {}).pop((file.name, file.id), None)
+        return kept or open_in(self.store, file.name, folder=file.folder)
 
     def use(self, catalog: Catalog) -> None:
         """Go by this catalog. A rank other than 0 is given rank 0's, and never looks for itself."""
@@ -115,7 +140,7 @@ class Directory:
     def claim(self, *, as_visitor: bool = False) -> None:
         """Become the writer, or check that this still is, and look at the directory."""
         self.store.claim(None if as_visitor else self._take_over)
-        self._claimed = True
+        self._claimed, self._claimed_at = True, time.monotonic()
         scan, attempt = self.refresh(), self.position.attempt
         if attempt and any(file.id == attempt.id for file in self.catalog.files.values()):
             self.position.advance_to(attempt)
@@ -160,7 +185,8 @@ class Directory:
     def commit(self, draft: Draft, ready: Ready) -> Checkpoint:
         """Write a drafted checkpoint, and then name it, tell the plugins and prune."""
         file, position = replace(draft.file, folder=ready.is_folder), self.position
-        self.store.claim(self._take_over)
+        if not self._claimed or time.monotonic() - self._claimed_at > _CLAIM_IS_FRESH:
+            self.store.claim(self._take_over)
         item = None if file.mark else self.scan.items.get(temporary.NAME)
         has_temporary = temporary.make_way(self.files, item, position.lineage, file)
         if draft.header.temporary:
@@ -347,14 +373,16 @@ class Directory:
         self.files.end_change()
 
     def _prune(self) -> None:
-        if self.policy.plugins.implements("should_keep"):
-            # A pin that came while the plugins were at work must count now. It is taken in later.
-            pins = [message for message in self._inbox.read().values() if message.pinned]
-            inbox.apply(pins, self.files, self.position)
-        judged = pruning.prune(self.files, now=self._take_over is None)
+        judged = pruning.prune(self.files, self._take_late_pins, now=self._take_over is None)
         self.collect_shared()
         if self._take_over and (self._has_saved or self.catalog.policy == self.policy.describe()):
             self.catalog.reasons = {v.checkpoint.step: v.reasons for v in judged if v.keep}
+
+    def _take_late_pins(self) -> bool:
+        """Count the pins that came during this change. Their messages wait for the next one."""
+        pins = [message for message in self._inbox.read().values() if message.pinned]
+        inbox.apply(pins, self.files, self.position)
+        return bool(pins)
 
     def _require(self, step: int) -> None:
         if step not in self.catalog.files_by_step():

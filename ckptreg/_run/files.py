@@ -49,7 +49,7 @@ class Files:
             contents.verify()
 
     def add(self, file: File) -> None:
-        """Record a file that has just been put in place."""
+        """Record a file that has just been written, whose size only the store knows."""
         if not file.folder:
             with closing(self.store.open(file.name)) as blob:
                 file = replace(file, size=blob.size)
@@ -58,12 +58,12 @@ class Files:
 
     def copy(self, file: File, name: str, role: Role) -> None:
         self.store.copy(file.name, name, folder=file.folder)
-        self.add(replace(file, name=name, role=role))
+        self.catalog.add(replace(file, name=name, role=role))
 
     def move(self, file: File, name: str, role: Role) -> None:
         self.store.move(file.name, name, folder=file.folder)
         self.catalog.remove(file.name)
-        self.add(replace(file, name=name, role=role))
+        self.catalog.add(replace(file, name=name, role=role))
 
     def delete(self, name: str, why: str) -> None:
         self.store.delete(name)

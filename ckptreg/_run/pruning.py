@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, later_if_in_use, warn
@@ -95,13 +95,17 @@ def files_to_delete(files: Files, judged: list[Verdict]) -> list[tuple[File, Ver
     return sorted(found, key=lambda pair: pair[1].checkpoint.step)
 
 
-def prune(files: Files, *, now: bool) -> list[Verdict]:
+def prune(files: Files, take_late_pins: Callable[[], bool], *, now: bool) -> list[Verdict]:
     """Delete what the policy lets go. Gives the verdicts, if any plugin votes.
 
-    On Windows, a file that is in use waits for the next save or, with ``now``, raises.
+    ``take_late_pins`` is called just before anything is deleted, and says whether it has pinned
+    a step. On Windows, a file that is in use waits for the next save or, with ``now``, raises.
     """
     votes = files.policy.plugins.implements("should_keep")
-    judged = judge(files) if votes else _judge_marked(files)
+    judge_all = judge if votes else _judge_marked
+    judged = judge_all(files)
+    if files_to_delete(files, judged) and take_late_pins():
+        judged = judge_all(files)
     _delete(files, judged, now=now)
     return judged if votes else []
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ckptreg._errors import CorruptCheckpointError, NotFoundError, advice, warn
 from ckptreg._formats import trainer_folder
-from ckptreg._formats.contents import reading
+from ckptreg._formats.contents import Contents, reading
 from ckptreg._formats.sharded import MANIFEST, are_all_ours
 from ckptreg._formats.stored import StoredTensor
 from ckptreg._policy.layout import Layout, Match
@@ -23,6 +24,8 @@ from ckptreg._run.inbox import INBOX, Inbox
 from ckptreg._run.index import INDEX, read_index
 from ckptreg._storage.sources import no_manifest, open_in
 from ckptreg._storage.store import REPLACED, TEMPORARY, UNFINISHED, Item, Store
+
+KeptOpen = dict[tuple[str, str | None], Contents]  # Parsed files, by name and by their save's id.
 
 
 def home_of(store: Store) -> str:
@@ -52,7 +55,8 @@ class Scan:
     """One look at a directory.
 
     ``known`` is a writer's own catalog, which only a person can have outdated. Without one, the
-    index is just a hint, since a crash may have come between a file and its entry there.
+    index is just a hint, since a crash may have come between a file and its entry there. With
+    ``kept``, the index's newest file is left open in that, for the caller to use and to close.
 
     Attributes:
         items: The directory's listing.
@@ -64,7 +68,14 @@ class Scan:
         missed: The names that could not be opened, as when a writer is removing them.
     """
 
-    def __init__(self, store: Store, policy: Policy, inbox: Inbox, known: Catalog | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        policy: Policy,
+        inbox: Inbox,
+        known: Catalog | None,
+        kept: KeptOpen | None,
+    ) -> None:
         self._store, self._policy, self._layout = store, policy, policy.layout
         self.items = store.list()
         self.leftovers = [name for name in self.items if name.startswith(TEMPORARY)]
@@ -78,6 +89,9 @@ class Scan:
         self.index = index = index or Catalog(store.locate())
         # Which best scores other programs' files hold depends on the tracks they are read for.
         self._retracked = not known and index.policy.get("names") != policy.describe()["names"]
+        newest = index.newest() if kept is not None else None
+        self._name_to_keep = newest.name if newest and not newest.folder else None
+        self._kept = {} if kept is None else kept
         trusted = self._trusted_files(writer=known is not None)
         self.catalog = index.copy(files=dict(trusted), links={}, replacing=frozenset())
 
@@ -168,10 +182,14 @@ class Scan:
                 was_sealed = name in listed and listed[name].id
                 if was_sealed or not trainer_folder.is_one(name, parts):
                     raise no_manifest(self._store, name)
-            with open_in(self._store, name, folder=item.folder) as contents:
+            with ExitStack() as closing:
+                contents = closing.enter_context(open_in(self._store, name, folder=item.folder))
                 header, data = header_of(contents), contents.data
                 with reading(contents.name):
                     step = stored_step(data, self._layout)
+                if header and name == self._name_to_keep and (name, header.id) not in self._kept:
+                    self._kept[name, header.id] = contents
+                    closing.pop_all()
         except NotFoundError:
             return None
         except CorruptCheckpointError as error:

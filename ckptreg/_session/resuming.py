@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -34,7 +35,6 @@ from ckptreg._storage.sources import (
     as_text,
     is_download,
     is_url,
-    open_in,
     open_source,
     split,
 )
@@ -113,30 +113,32 @@ def resume(job: Job, request: Request) -> Resumed:
         job.live.note_settings("resume")
     find = finding.newest_or_temporary if source is None else partial(finding.named, source=source)
     vanished = None
-    while True:
-        # 1. Rank 0 picks the file. A source in another directory is not listed in this one.
-        listed = job.on_rank_zero("resume", lambda: find(directory))
-        if listed is None and source is None:
-            directory.resumed_at(None)
-            return _start_afresh(job, request, warm_sources)
-        try:
-            # 2. Every rank reads and verifies it, calls `remap_keys` and `on_resume`, and checks
-            # that it fits. Nothing has changed so far.
-            folder = None if request.verified else _fetch_folder(job, request, listed)
-            checked = ranks.together("resume.check", partial(_check, job, request, listed))
-            # 3. All the objects take their state, or none does.
-            checked.restoration.apply(partial(ranks.together, "resume.attempt"))
-            break
-        except CorruptCheckpointError as error:
-            if listed is None or source is not None:
-                raise
-            directory.catalog.add_damage(listed, error)  # The next round picks an older file.
-        except NotFoundError as error:
-            # A live writer may have pruned the file. If it is listed again, no writer is the cause.
-            if listed is None or vanished == (listed.name, listed.fingerprint):
-                raise
-            vanished = (listed.name, listed.fingerprint)
-            logger.info("Looking again, since the run may have moved on. %s", error)
+    # With several ranks, a file that rank 0 had kept open could be older than what the others open.
+    with directory.keeping_newest_open() if ranks.size == 1 else nullcontext():
+        while True:
+            # 1. Rank 0 picks the file. A source in another directory is not listed in this one.
+            listed = job.on_rank_zero("resume", lambda: find(directory))
+            if listed is None and source is None:
+                directory.resumed_at(None)
+                return _start_afresh(job, request, warm_sources)
+            try:
+                # 2. Every rank reads and verifies it, calls `remap_keys` and `on_resume`, and
+                # checks that it fits. Nothing has changed so far.
+                folder = None if request.verified else _fetch_folder(job, request, listed)
+                checked = ranks.together("resume.check", partial(_check, job, request, listed))
+                # 3. All the objects take their state, or none does.
+                checked.restoration.apply(partial(ranks.together, "resume.attempt"))
+                break
+            except CorruptCheckpointError as error:
+                if listed is None or source is not None:
+                    raise
+                directory.catalog.add_damage(listed, error)  # The next round picks an older file.
+            except NotFoundError as error:
+                # A live writer may have pruned the file, but not if that is listed a second time.
+                if listed is None or vanished == (listed.name, listed.fingerprint):
+                    raise
+                vanished = (listed.name, listed.fingerprint)
+                logger.info("Looking again, since the run may have moved on. %s", error)
 
     # 4. The next save follows this step, and rank 0 finishes what a killed writer left undone.
     restoration, header, extra, bests = checked
@@ -197,7 +199,7 @@ def _fetch_folder(job: Job, request: Request, listed: File | None) -> Path | Non
 def _check(job: Job, request: Request, listed: File | None) -> _Checked:
     directory, policy = job.directory, job.directory.policy
     if listed:
-        contents = open_in(directory.store, listed.name, folder=listed.folder)
+        contents = directory.open(listed)
         step_in_name = listed.step
     else:
         contents = open_source(_path_of(request.source), job.storage_options, whole=True)

@@ -15,7 +15,7 @@ from ckptreg._policy.retention import Verdict
 from ckptreg._policy.scores import as_metrics, mistyped_metric
 from ckptreg._policy.specs import PluginSpec
 from ckptreg._run import aliases, pruning
-from ckptreg._run.catalog import Catalog, File
+from ckptreg._run.catalog import Catalog
 from ckptreg._run.draft import draft_save
 from ckptreg._run.files import Files
 from ckptreg._run.position import Lineage, Position
@@ -110,16 +110,13 @@ class _SimulatedFiles(Files):
         lineage = Lineage({(file.step, file.id) for file in self.catalog.files.values()})
         draft = draft_save(self, Position(lineage), step, metrics, only_if_best=False)
         self.catalog = draft.catalog
-        self.add(replace(draft.file, id=None, time=time))  # With no id, it is copied unread.
+        self.catalog.add(replace(draft.file, id=None, time=time))  # With no id, no copy reads it.
         self.name_and_prune()
 
     def name_and_prune(self) -> None:
         aliases.update(self)
         for file, _ in pruning.files_to_delete(self, pruning.judge(self)):
             self.catalog.remove(file.name)
-
-    def add(self, file: File) -> None:
-        self.catalog.add(file)  # Without a look at its size.
 
     def delete(self, name: str, why: str) -> None:
         self.catalog.remove(name)  # Without the line in the log, which would be untrue.

@@ -79,13 +79,23 @@ def test_a_reader_whose_listing_is_overtaken_finds_the_new_file(tmp_path, monkey
 
 
 @pytest.mark.parametrize("how", ["resume", "find_latest"])
-@pytest.mark.parametrize("moments", [range(110), range(1, 60, 2)], ids=["scanning", "loading"])
-def test_a_reader_does_not_give_up_while_the_run_moves_on(moments, how, tmp_path):
+@pytest.mark.parametrize(
+    ("moments", "indexed"),
+    [(range(110), True), (range(1, 60, 2), False)],
+    ids=["scanning", "loading"],
+)
+def test_a_reader_does_not_give_up_while_the_run_moves_on(moments, indexed, how, tmp_path):
     steps = itertools.count()
-    with surroundings("default"), ckptreg.Checkpointer(tmp_path, small(), plugins=[LAST]) as writer:
+
+    def move_on():
         writer.save(next(steps))
+        if not indexed:  # Or a resume would keep its file open from the scan until the load.
+            (tmp_path / ".ckptreg.json").unlink()
+
+    with surroundings("default"), ckptreg.Checkpointer(tmp_path, small(), plugins=[LAST]) as writer:
+        move_on()
         reader, last = ckptreg.Checkpointer(tmp_path, small()), len(moments)
-        with overtaken(moments, lambda: writer.save(next(steps))):
+        with overtaken(moments, move_on):
             found = reader.resume().path if how == "resume" else ckptreg.find_latest(tmp_path)
     assert found == tmp_path / f"step_{last}.pth"
 

@@ -45,6 +45,17 @@ def test_a_write_that_the_system_cuts_off(size, background, tmp_path):
     assert Run(tmp_path, size=size).resume() == (1, 1)
 
 
+def test_a_resume_and_a_save_take_no_needless_look(tmp_path):
+    with Run(tmp_path) as run:
+        run.save(0, 0.9)
+    looks = []
+    with Run(tmp_path) as run, faults.before_each_look(looks.append):
+        run.resume()
+        assert looks.count(str(tmp_path / "step_0.pth")) == 1
+        run.save(1, 0.1)
+        assert looks.count(str(tmp_path / ".ckptreg.inbox")) == 1
+
+
 def test_a_resume_stands_on_a_full_disk(tmp_path):
     with Run(tmp_path) as run:
         run.save(0)
