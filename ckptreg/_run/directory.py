@@ -199,10 +199,10 @@ class Directory:
         self._has_saved = True
         was_diverged = any(old in position.lineage for old in self.catalog.marked_since_newest())
         with self._changing():
-            self.files.make_way_for(file, draft.catalog)
-            self._prepare_index_for(file.name)
-            position.begin_writing(file)
-            self.store.publish(file.name, ready)
+            with self.files.making_way_for(file, draft.catalog):
+                self._prepare_index_for(file.name)
+                position.begin_writing(file)
+                self.store.publish(file.name, ready)
             self.use(draft.catalog)
             if self.policy.layout.match(file.name):  # A marked file may be in a subfolder.
                 self.files.add(file)

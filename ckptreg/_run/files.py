@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 
-from ckptreg._errors import advice, listing, logger, warn
+from ckptreg._errors import advice, later_if_in_use, listing, logger, warn
 from ckptreg._policy.layout import Role
 from ckptreg._policy.policy import Policy
 from ckptreg._policy.retention import is_wanted
@@ -70,18 +70,29 @@ class Files:
         self.catalog.remove(name)
         logger.info("Deleted %s: %s", self.store.locate(name), why)
 
-    def make_way_for(self, new: File, after: Catalog) -> None:
-        """Rescue what has a new file's name now. ``after`` is the catalog with the new file."""
+    @contextmanager
+    def making_way_for(self, new: File, after: Catalog) -> Iterator[None]:
+        """Rescue what has the name of the file that the block stores.
+
+        ``after`` is the catalog with the new file.
+        """
         old = after.abandoned.get(new.name) or self.catalog.files.get(new.name)
         if old and (new.name in after.abandoned or old.folder != new.folder):
             # Until the new file is in place the old one may be the one to resume, so it is copied.
             self.set_aside(old, as_copy=True)
-            if old.folder != new.folder:  # A file and a folder cannot replace each other.
-                self.store.delete(new.name)
         elif old and old.role != "numbered" and (old.step != new.step or old.damage):
             both = after.copy(files={**after.files, "": old})  # It is judged beside the new file.
             if spare := self.rescue(new.name, both):
                 after.add(spare)
+        if old is None or old.folder == new.folder:
+            yield
+            return
+        # A file and a folder cannot replace each other. A scan finds the old one under this name.
+        self.store.delete(REPLACED + new.name)
+        self.store.move(new.name, REPLACED + new.name, folder=old.folder)
+        yield
+        with later_if_in_use():
+            self.store.delete(REPLACED + new.name)
 
     def rescue(self, name: str, judged_by: Catalog | None = None) -> File | None:
         """Before a latest or best name is replaced, copy what only it holds, if that matters.

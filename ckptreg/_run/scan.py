@@ -157,7 +157,7 @@ class Scan:
                 self.missed.add(name)
 
     def _look_at_replaced(self) -> None:
-        """A folder that has stepped aside for another counts if that one never became whole."""
+        """A checkpoint that has stepped aside for another counts if that never became whole."""
         for name in [name for name in self.items if name.startswith(REPLACED)]:
             successor = name.removeprefix(REPLACED)
             if successor in self.catalog.files:

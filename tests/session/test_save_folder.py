@@ -125,6 +125,36 @@ def test_nothing_imports_torch_or_leaves_temporary_files(tmp_path):
     assert (manifest["epoch"], manifest["ckptreg"]["format"]) == (7, 2)
 
 
+@pytest.mark.parametrize("first", ["file", "folder"])
+def test_a_kill_while_a_file_and_a_folder_swap_leaves_the_step_to_resume(first, tmp_path):
+    def save_as(kind, ckpt, value):
+        fill(state, value)
+        save(ckpt, 1) if kind == "folder" else ckpt.save(1)
+
+    def swap(directory, number):
+        ckpt = run(directory, state)
+        ckpt.resume()
+        with faults.fault_at(number, faults.die):
+            save_as("file" if first == "folder" else "folder", ckpt, 2)
+
+    state = small()
+    with faults.surroundings("default"):
+        for number in itertools.count():
+            with run(directory := tmp_path / str(number), state) as ckpt:
+                save_as(first, ckpt, 1)
+            status = faults.outcome(faults.fork(lambda: swap(directory, number)))  # noqa: B023
+            assert status in (0, -signal.SIGKILL)
+            assert status or hidden(directory) == []
+            fill(state, 0)
+            with run(directory, state) as ckpt:
+                assert ckpt.resume().step == 1
+                assert filled_with(state) in ((1, 2) if status else (2,))
+                ckpt.save(2, {"score": 1.0})
+            assert hidden(directory) == []
+            if status == 0:
+                break
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_state_goes_into_the_manifest(tmp_path, background):
     state = small()
