@@ -203,6 +203,9 @@ class Directory:
                 self._prepare_index_for(file.name)
                 position.begin_writing(file)
                 self.store.publish(file.name, ready)
+            if position.is_at(file.step) and not file.mark:  # The step keeps its scores and pin.
+                old = self.catalog.files_by_step().get(draft.header.step, ())
+                self._inbox.redirect(old, file, self.scan.messages)
             self.use(draft.catalog)
             if self.policy.layout.match(file.name):  # A marked file may be in a subfolder.
                 self.files.add(file)
@@ -320,7 +323,9 @@ class Directory:
         """Do all that follows from a new file, from late scores, and from waiting messages."""
         messages, hook = self._inbox.read(), self.policy.plugins.hook
         scored = [*scored, *inbox.apply(messages.values(), self.files, self.position)]
-        if scored or messages:
+        for step in {m.step for m in messages.values() if m.is_outdated(self.catalog)}:
+            logger.warning("A score or pin for step %d is dropped, since its save has gone.", step)
+        if scored or messages or self.scan.messages:
             self._write_index()  # First, so that a kill cannot lose what a deleted message said.
         self._inbox.delete(messages)
         # A visitor changes names only for a score, and only under a policy that it has not guessed.

@@ -116,7 +116,7 @@ def _roll_back(catalog: Catalog, position: Position, step: int, follows: int) ->
         for file in catalog.files.values()
         if file.step is not None and file.step > (step - 1 if file.mark else follows)
     ]
-    same_weights = position.step == step and not position.elsewhere
+    same_weights = position.is_at(step)
     scores, pinned = catalog.scores.get(step, {}), step in catalog.pins
     replacing = same_weights or (position.step is None and not pinned)
     replacing &= step not in catalog.held and all(

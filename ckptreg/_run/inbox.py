@@ -44,6 +44,10 @@ class Message:
         files = catalog.files_by_step().get(self.step, [])
         return [file for file in files if file.fingerprint == self.save]
 
+    def is_outdated(self, catalog: Catalog) -> bool:
+        """Whether its save has been deleted or replaced, so that it does not count."""
+        return bool(self.save) and not self.files_in(catalog)
+
 
 def send(inbox: Store, message: Message) -> None:
     """Store a message durably. ``inbox`` is a store of the inbox folder itself."""
@@ -59,6 +63,7 @@ class Inbox:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._taken_in: set[str] = set()  # Messages that count already, but could not be deleted.
+        self._successors: dict[str, str | None] = {}  # For a fingerprint, the save that took over.
 
     def read(self) -> dict[str, Message]:
         """The messages that wait, by their names in the run directory, oldest first."""
@@ -66,14 +71,23 @@ class Inbox:
         for name in sorted({f"{INBOX}/{name}" for name in _names(store, INBOX)} - self._taken_in):
             try:
                 sent = json.loads(store.read(name))
+                save = self._successors.get(sent["save"], sent["save"])
                 messages[name] = Message(
-                    int(sent["step"]), sent["save"], scores_of(sent["scores"]), sent["pinned"]
+                    int(sent["step"]), save, scores_of(sent["scores"]), sent["pinned"]
                 )
             except NotFoundError:
                 continue  # The writer has just taken it in.
             except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
                 logger.warning("%s is damaged, and is left alone: %r", store.locate(name), error)
         return messages
+
+    def redirect(self, old: Iterable[File], new: File, counted: Mapping[str, Message]) -> None:
+        """Have messages for a step's old files count for the file in which it is saved again.
+
+        Those in ``counted`` are in the new file already, and must not undo its own scores.
+        """
+        self._successors = {file.fingerprint: new.id for file in old}
+        self._taken_in.update(name for name, m in counted.items() if m.save in self._successors)
 
     def delete(self, names: Iterable[str]) -> None:
         """Delete messages that have been taken in. One that cannot be deleted fails no save."""
@@ -89,15 +103,15 @@ def apply(messages: Iterable[Message], files: Files, position: Position) -> list
     """Put what messages say in the catalog. Gives the steps that they score, and how."""
     catalog, scored = files.catalog, list[Scored]()
     for message in messages:
-        step, saved = message.step, message.files_in(catalog)
-        if message.save and not saved:
-            logger.info("A score or pin came for a save of step %d that has gone", step)
-        elif message.pinned:
+        step = message.step
+        if message.is_outdated(catalog):
+            continue
+        if message.pinned:
             catalog.pins.add(step)
         elif message.pinned is False:
             catalog.unpin(step, files.policy.tracks)
             position.release(step)
-        elif not any(file.mark for file in saved):
+        elif not any(file.mark for file in message.files_in(catalog)):
             catalog.add_scores(step, message.scores)
             catalog.awaited = catalog.awaited.union(message.scores)
             scored.append((step, message.scores))

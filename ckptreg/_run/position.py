@@ -77,6 +77,10 @@ class Position:
         for step, bests in self.inherited.items():
             catalog.inherit(step, bests)
 
+    def is_at(self, step: int | None) -> bool:
+        """Whether this directory's checkpoint of a step is the last that the model has been at."""
+        return self.step == step and not self.elsewhere
+
     def release(self, step: int) -> None:
         """Drop the reasons for which the next save would pin or hold a step."""
         self.named = None if self.named == step else self.named

@@ -142,6 +142,35 @@ def test_a_score_for_the_old_file_does_not_rank_the_new_one(sent, tmp_path):
     assert value_in(tmp_path / "best.pth") == 0
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_a_score_and_a_pin_count_while_their_step_is_saved_again(background, tmp_path):
+    class SendsFromOutside:
+        @hookimpl
+        def on_save(self, checkpoint):
+            if "loss" in checkpoint.metrics:
+                assert ckptreg.record_metrics(tmp_path, 1, {"score": 0.9})
+                tools.pin(tmp_path, 1)
+
+    plugins = [faults.LAST, BEST, SendsFromOutside()]
+    with ckptreg.Checkpointer(tmp_path, small(), plugins=plugins, background=background) as ckpt:
+        ckpt.save(0, {"score": 0.5}), ckpt.save(1), ckpt.wait()
+        ckptreg.record_metrics(tmp_path, 1, {"loss": 7.0, "other": 3.0})
+        ckpt.save(1, {"loss": 2.0})
+        assert ckpt.history.at(1).metrics == {"loss": 2.0, "other": 3.0, "score": 0.9}
+        ckpt.save(2, {"score": 1.0})
+        assert steps(ckpt) == [1, 2]
+
+
+def test_a_score_that_a_rollback_drops_is_in_the_log(tmp_path, caplog):
+    with Run(tmp_path) as run:
+        run.save(0), run.save(1)
+        ckptreg.record_metrics(tmp_path, 1, {"score": 0.9})
+        run.resume(tmp_path / "step_0.pth")
+        with pytest.warns(ckptreg.CheckpointWarning, match="A rollback"):
+            run.save(1, value=10)
+    assert caplog.text.count("for step 1 is dropped") == 1
+
+
 def test_a_pin_that_comes_during_a_save_counts_at_once(tmp_path):
     class PinsFromOutside:
         @hookimpl
