@@ -38,7 +38,7 @@ def are_stale(files: Files) -> bool:
 
 def update(files: Files) -> None:
     """Point each name at its checkpoint; only then remove the names that this outdates."""
-    tried: set[Alias] = set()  # Two names that undo each other must not go on for ever.
+    tried: set[Alias] = set()  # Each is tried once, since two names could undo each other.
     while due := [a for a in _aliases(files) if not (a in tried or _is_current(files, a))]:
         tried.add(alias := due[0])
         try:

@@ -66,7 +66,7 @@ class Directory:
 
     @property
     def scan(self) -> Scan:
-        """The last look at the directory. The first is taken when it is needed."""
+        """The last scan of the directory. The first is made when it is needed."""
         return self._scan or self.refresh()
 
     @property
@@ -80,12 +80,12 @@ class Directory:
         return self.catalog.history
 
     def refresh(self) -> Scan:
-        """Look at the directory again."""
+        """Scan the directory again."""
         known = self.files.catalog if self._catalog_is_current else None
         look = partial(Scan, self.store, self.policy, self._inbox, known, self._kept_open)
         scan = look()
         # If a live writer has removed a file, whatever took its place has to be found too. If two
-        # looks in a row miss the same files, no writer is the cause.
+        # scans in a row miss the same files, no writer is the cause.
         while scan.missed:
             previous, scan = scan, look()
             if (scan.missed, scan.catalog.serial) == (previous.missed, previous.catalog.serial):
@@ -104,7 +104,7 @@ class Directory:
 
     @contextmanager
     def keeping_newest_open(self) -> Iterator[None]:
-        """Have a look leave the newest file open, so that ``open`` need not parse it again."""
+        """Have a scan leave the newest file open, so that ``open`` need not parse it again."""
         self._kept_open = kept = KeptOpen()
         try:
             yield
@@ -118,11 +118,11 @@ class Directory:
         return kept or open_in(self.store, file.name, folder=file.folder)
 
     def use(self, catalog: Catalog) -> None:
-        """Go by this catalog. A rank other than 0 is given rank 0's, and never looks for itself."""
+        """Replace the catalog. Ranks other than 0 get rank 0's this way, and never scan."""
         self.files.catalog, self._has_catalog = catalog, True
 
     def forget_damage(self) -> None:
-        """Forget all earlier looks, so that the next one opens the damaged files again."""
+        """Forget all earlier scans, so that the next one opens the damaged files again."""
         self._scan, self._has_catalog, self._catalog_is_current = None, False, False
         self.files.catalog = Catalog(self.store.locate())
 
@@ -138,7 +138,7 @@ class Directory:
         self.position = position
 
     def claim(self, *, as_visitor: bool = False) -> None:
-        """Become the writer, or check that this still is, and look at the directory."""
+        """Become the writer, or check that this still is, and scan the directory."""
         self.store.claim(None if as_visitor else self._take_over)
         self._claimed, self._claimed_at = True, time.monotonic()
         scan, attempt = self.refresh(), self.position.attempt
@@ -231,7 +231,8 @@ class Directory:
         step, position = draft.header.step, self.position
         if step in position.marked:
             return
-        # Only a new file may push old ones aside, or take the scores of one from an earlier run.
+        # A save with no file must not start a rollback, nor give its scores to an earlier run's
+        # file of this step. Its scores then wait for the next file.
         if draft.catalog.abandoned or (position.step != step and self.history.at(step)):
             position.scores[step], position.step = draft.header.metrics, draft.header.follows
             return
@@ -303,7 +304,7 @@ class Directory:
                 self.release()
 
     def warn_of_gone(self, gone: Iterable[str], consequence: str) -> None:
-        """Say, once, that files which the last look expected are not there."""
+        """Say, once, that files which the last scan expected are not there."""
         if names := [name for name in gone if name not in self._reported_gone]:
             self._reported_gone.update(names)
             where = self.store.locate()
@@ -363,10 +364,10 @@ class Directory:
 
     def _prepare_index_for(self, name: str) -> None:
         """Make the stored index safe against a kill between a new file and its next update."""
-        if INDEX not in self.scan.items:  # A file with no index would pass for a sign of its loss.
+        if INDEX not in self.scan.items:  # Or a kill would make the index look as if it was lost.
             self._write_index()
         if name in self._indexed_names or name in self.catalog.links.values():
-            # The index knows a file by name and size, so it must hear that the name gets a new one.
+            # The index knows a file only by name and size, so it would take the new for the old.
             if (index := read_index(self.store)) is None:  # It is damaged.
                 self._write_index()
                 index = self.catalog

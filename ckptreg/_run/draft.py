@@ -90,7 +90,7 @@ def _retried_step(catalog: Catalog, lineage: Lineage) -> int | None:
 def _hold_what_only_old_files_have(
     catalog: Catalog, files: Files, lineage: Lineage, follows: int
 ) -> None:
-    """The model that is being saved does not contain these, so its files cannot replace them."""
+    """Hold the checkpoints that have state which the model that is being saved does not have."""
     found = catalog.primary_files()
     for (step, save_id), names in lineage.left_out.items():
         if step is not None and step in found and found[step].id == save_id:

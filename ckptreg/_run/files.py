@@ -116,7 +116,7 @@ class Files:
             warn(f"{name} is about to be replaced, so a copy of it is in {self.aside_path()}.")
         elif not partial and self._is_needed(old.step, judged_by):
             spare = layout.name(old.step)
-            if spare in catalog.files:  # A damaged one, or this would not be the only copy.
+            if spare in catalog.files:  # It is damaged, or `old` would have had a twin.
                 self.set_aside(catalog.files[spare], as_copy=True)
             self.copy(old, spare, "numbered")
             return catalog.files[spare]

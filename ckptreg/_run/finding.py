@@ -68,7 +68,7 @@ def verified(find: Callable[[Directory], File | None], run: Directory) -> Path |
         try:
             run.files.verify(file)
         except (CorruptCheckpointError, NotFoundError) as error:
-            # If a live writer has moved on, the next look has neither the file nor its damage.
+            # If a live writer has moved on, the next scan has neither the file nor its damage.
             run.catalog.add_damage(file, error)
         else:
             warn_of_fallback(run, file)
@@ -131,7 +131,7 @@ def newest_to_resume(directory: Directory) -> File | None:
 
 def newest_or_temporary(directory: Directory) -> File | None:
     """As ``newest_to_resume``, unless the run has got further in its temporary checkpoint."""
-    unreadable = directory.files.catalog.files.get(temporary.NAME)  # As the last load has found.
+    unreadable = directory.files.catalog.files.get(temporary.NAME)  # If a load found damage.
     try:
         newest, failure = newest_to_resume(directory), None
     except CorruptCheckpointError as error:
@@ -149,7 +149,7 @@ def newest_or_temporary(directory: Directory) -> File | None:
         directory.forget_damage()  # The user may restore a file before the next call.
         raise failure
     if file:
-        directory.catalog.add(file)  # For the warning. The next look forgets it.
+        directory.catalog.add(file)  # So that the fallback's warning names its damage.
     return newest
 
 

@@ -52,7 +52,7 @@ class _Found(NamedTuple):
 
 
 class Scan:
-    """One look at a directory.
+    """One reading of a directory: its listing, its index, and the files that these do not explain.
 
     ``known`` is a writer's own catalog, which only a person can have outdated. Without one, the
     index is just a hint, since a crash may have come between a file and its entry there. With
@@ -98,7 +98,7 @@ class Scan:
         self._look_at(name for name in self.items if name not in trusted)
         self._look_at_replaced()
         if any(h and h.run == index.run and h.serial > index.serial + 1 for _, h, *_ in self._new):
-            self._look_at(trusted)  # The index is older than one crash explains.
+            self._look_at(trusted)  # The index has missed several saves, so no row is trusted.
         if not self.indexed:
             self._recognise_run()
         for found in sorted(self._new, key=_order_of_writing):
@@ -218,7 +218,7 @@ class Scan:
         if file.damage:
             return
         if before and before.id != file.id and file.role == "numbered":
-            self.catalog.forget_scores(before.step or 0)  # They were another file's.
+            self.catalog.forget_scores(before.step or 0)  # They were the replaced file's.
         foreign = not found.header or found.header.run != self.catalog.run
         if before != file or (self._retracked and foreign):
             self._new.append(found._replace(file=file))

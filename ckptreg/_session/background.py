@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# Those with a write in flight, or with an error that nobody has been given yet.
+# Each `Background` that has a write in flight, or an error that has not been raised yet.
 _UNFINISHED: set[Background] = set()
 
 
@@ -24,6 +24,8 @@ class _Write(NamedTuple):
 
 
 class Background:
+    """Runs the writes of one ``Checkpointer`` on a thread."""
+
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._write: _Write | None = None

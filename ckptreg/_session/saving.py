@@ -86,7 +86,7 @@ def save(
     job.is_gathering = False
 
     def write() -> Checkpoint | None:
-        # 3. A diverged model, or a plugin's word, marks the checkpoint. That may rename it.
+        # 3. A diverged model or a plugin marks the checkpoint. That may rename it.
         marked = ranks.agree("save.mark", payload.reason_to_mark, partial(_mark, directory, draft))
         final = marked or draft
         if not final.wanted:
@@ -103,7 +103,7 @@ def save(
             raise ConfigError(f"{problem} {_STEP_IS_SAVED}")
         return stored
 
-    # A file that is written only as a best is no place to resume from, so the clock runs on.
+    # A file that is written only as a best is not resumed, so it does not reset `every_minutes`.
     resumable = draft.file.role == "numbered"
     if resumable:
         job.cadence.restart()
