@@ -1,4 +1,4 @@
-"""On rank 0: from every rank's differences to one checkpoint that holds each tensor once."""
+"""On rank 0, merge every rank's differences into one checkpoint that holds each tensor once."""
 
 from __future__ import annotations
 
@@ -52,7 +52,15 @@ class Orders:
 
 
 class Merger:
-    """``reports`` are in rank order. Rank 0's own has no differences."""
+    """Works out what the checkpoint holds for each rank, and which rank stores each tensor.
+
+    Args:
+        outline: Rank 0's state.
+        reports: What each rank has reported, in rank order. Rank 0's has no differences.
+
+    Attributes:
+        per_rank: The header's entry of that name. It is empty if ranks differ only in buffers.
+    """
 
     def __init__(self, outline: Outline, reports: list[Report]) -> None:
         self._outline, self._reports = outline, reports
@@ -60,13 +68,13 @@ class Merger:
         self._blocks: dict[Any, dict[tuple[int, ...], Content]] = defaultdict(dict)
         self._joined: dict[Any, Joined] = {}
         self._usual: dict[Any, Joined] = {}
-        self._take_stock(0, outline.trees)
+        self._note_holder(0, outline.trees)
         for rank, report in enumerate(reports):
-            self._take_stock(rank, vars(report.differences))
+            self._note_holder(rank, vars(report.differences))
         self._first = map_leaves(outline.trees, self.join)
         self._own = [self._differences(report) for report in reports]
         modules, optimizers = self._differing_modules(), self._differing_optimizers()
-        self.per_rank: dict[str, Any] = {}  # For the header, if ranks differ in more than buffers.
+        self.per_rank: dict[str, Any] = {}
         if modules or optimizers:
             translated = reports[0].holdings.translated
             self.per_rank = {"modules": modules, "optimizers": optimizers, "translated": translated}
@@ -78,13 +86,13 @@ class Merger:
         group = _group(value)
         usual = self._blocks[group]
         if any(usual[start] != content for start, content in value.blocks.items()):
-            return self._intern(value, usual | value.blocks)  # Its replicas have drifted apart.
+            return self._whole(value, usual | value.blocks)  # Its replicas have drifted apart.
         if group not in self._usual:
-            self._usual[group] = self._intern(value, usual)
+            self._usual[group] = self._whole(value, usual)
         return self._usual[group]
 
     def orders(self) -> Orders | None:
-        """Who stores what. None if that depends on tensors that have not been read yet."""
+        """Which rank stores which tensor. None if that depends on tensors not yet compared."""
         found = [*leaves(self._first), *leaves([vars(own) for own in self._own])]
         joined = {leaf: None for leaf in found if type(leaf) is Joined}
         blocks = {block.key: None for whole in joined for block in whole.blocks.values()}
@@ -122,7 +130,8 @@ class Merger:
             entries.append(entry | {name: value for name, value in rare.items() if value})
         return entries
 
-    def _take_stock(self, rank: int, data: Any) -> None:
+    def _note_holder(self, rank: int, data: Any) -> None:
+        """Record that a rank holds the tensors and the shards in this data."""
         for leaf in leaves(data):
             if type(leaf) is Content:
                 self._holders[leaf.key].append(rank)
@@ -132,7 +141,8 @@ class Merger:
                     self._holders[content.key].append(rank)
                     blocks.setdefault(start, content)
 
-    def _intern(self, shard: ShardOutline, blocks: dict[tuple[int, ...], Content]) -> Joined:
+    def _whole(self, shard: ShardOutline, blocks: dict[tuple[int, ...], Content]) -> Joined:
+        """The one ``Joined`` for these blocks, so that equal tensors are the same object."""
         if sum(math.prod(block.shape) for block in blocks.values()) != math.prod(shard.shape):
             raise ConfigError(
                 f"The ranks' shards of {describe(shard.path[1:])} do not add up to it. Every rank "
@@ -142,14 +152,14 @@ class Merger:
         return self._joined.setdefault(value, Joined(shard.dtype, shard.shape, blocks))
 
     def _differences(self, report: Report) -> Differences:
-        """Compare again: shards always differ, but the tensors that they make up may not."""
+        """A rank's differences once its shards are joined, when whole tensors may well be equal."""
         trees = map_leaves(report.differences.trees, self.join)
         for name, patch in report.differences.patches.items():
             trees[STATE, name] = {**self._first[STATE, name], **map_leaves(patch, self.join)}
         return Differences.between(self._first, trees, report.holdings)
 
     def _differing_modules(self) -> dict[str, list[str]]:
-        """Each with the keys under which ranks hold different parameters. Stages have none."""
+        """The modules that differ, each with its clashing keys. A pipeline's stages have none."""
         first = {
             name: _without(self._first[STATE, name], buffers)
             for name, buffers in self._reports[0].holdings.buffers.items()
@@ -183,5 +193,5 @@ def _without(state: dict[str, Any], keys: set[str]) -> dict[str, Any]:
 
 
 def _group(shard: ShardOutline) -> tuple[Any, ...]:
-    """Shards belong to one tensor only if they are on one mesh: stages may reuse a name."""
+    """What one tensor's shards have in common. Stages may share a name, but not a mesh."""
     return shard.path, shard.dtype, shard.shape, shard.mesh

@@ -20,7 +20,7 @@ from ckptreg._run.scan import stored_step
 from ckptreg._session.job import Translator
 from ckptreg._session.ranks import world_size
 from ckptreg._session.selecting import selected
-from ckptreg._session.uniting import per_rank_of, unite
+from ckptreg._session.uniting import PerRank, unite
 from ckptreg._state.remapping import Remapped
 from ckptreg._state.revive import Reviver
 from ckptreg._storage.sources import Source, StorageOptions, open_model
@@ -78,7 +78,7 @@ class Opened(Mapping[str, Any]):
 
     def check_world_size(self, size: int, names: Collection[str]) -> None:
         """Refuse or warn if a job of this size cannot get these names back as they were saved."""
-        saved, per_rank = len(self._ranks), per_rank_of(self.header, self.name)
+        saved, per_rank = len(self._ranks), PerRank(self.header, self.name)
         fixed = [name for name in (*per_rank.modules, *per_rank.optimizers) if name in names]
         if saved != size and fixed:
             way_out = f"pass skip={fixed!r} to resume the rest"

@@ -84,8 +84,7 @@ class OptimizerLoad:
         origins, options = self._stored_options(stored, records.get(name, Record()))
         position = file.entries.get(schedules.POSITION)
         position = position if isinstance(position, schedules.Position) else None
-        counted = self._state["state"] if has_torchs_form(self._state) else {}
-        updates = optimizers.count_of_steps(counted) if unit.schedulers else None
+        updates = optimizers.count_of_steps(self._alignment.moments) if unit.schedulers else None
         self._replay = Replay(
             unit, schedulers, records, origins, options, position, plan.next_step, updates
         )

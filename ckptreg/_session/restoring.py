@@ -218,8 +218,7 @@ def _left_out(file: Opened, state: LiveState, report: LoadReport) -> list[str]:
     """The state in a file that the run goes on without, so that later files will lack it."""
     entries = {name: file.entries.get(name) for name in file.described.get("names", ())}
     entries.update(file.header.plugins if file.header else {})
-    empty = (name for name, held in entries.items() if isinstance(held, Mapping) and not held)
-    stored = sorted({name for name, held in entries.items() if held is not None} - set(empty))
+    stored = sorted(name for name, held in entries.items() if not _is_empty(held))
     live = {*state.objects, *state.plugins} - report.skipped.keys()
     return [name for name in stored if name not in live] + report.unexpected
 

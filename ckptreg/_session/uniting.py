@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ckptreg._errors import MismatchError, listing
 from ckptreg._formats.contents import Contents, reading
 from ckptreg._run.header import KEY, Header, header_of
 
+_NOTHING: dict[str, Any] = {"modules": {}, "optimizers": []}
 
-@dataclass
+
 class PerRank:
-    """The modules and optimizers that differ. ``problem`` says why the modules have no union."""
+    """What a checkpoint's ranks hold of their own, beyond buffers and small objects.
 
-    modules: list[str] = field(default_factory=list)
-    optimizers: list[str] = field(default_factory=list)
-    problem: str | None = None
+    Attributes:
+        modules: The names of the modules whose parameters differ.
+        optimizers: The names of the optimizers whose state differs.
+        problem: Why those modules cannot be read as one model, if they cannot.
+    """
 
-
-def per_rank_of(header: Header | None, file: str) -> PerRank:
-    if not header or "per_rank" not in header.state:
-        return PerRank()
-    with reading(file):
-        stored = header.state["per_rank"]
-        result = PerRank(list(stored["modules"]), list(stored["optimizers"]))
-        for name, keys in stored["modules"].items():
-            if keys:
-                result.problem = f"its ranks hold different parameters under {listing(keys, 3)}"
-                result.problem += f" of {name!r}"
-            elif stored["translated"]:
-                result.problem = f"only rank 0's stage of {name!r} is in its trainer's own form"
-        return result
+    def __init__(self, header: Header | None, file: str) -> None:
+        with reading(file):
+            stored = header.state.get("per_rank", _NOTHING) if header else _NOTHING
+            self.modules, self.optimizers = list(stored["modules"]), list(stored["optimizers"])
+            self.problem = None
+            for name, keys in stored["modules"].items():
+                if keys:
+                    where = f"{listing(keys, 3)} of {name!r}"
+                    self.problem = f"its ranks hold different parameters under {where}"
+                elif stored["translated"]:
+                    self.problem = f"only rank 0's stage of {name!r} is in its trainer's own form"
 
 
 def unite(contents: Contents) -> Header | None:
@@ -44,7 +44,7 @@ def unite(contents: Contents) -> Header | None:
         MismatchError: Ranks hold different parameters under one key.
     """
     header = header_of(contents)
-    per_rank = per_rank_of(header, contents.name)
+    per_rank = PerRank(header, contents.name)
     if not header or not (per_rank.modules or per_rank.optimizers):
         return header
     if per_rank.problem:
@@ -72,7 +72,7 @@ def unite(contents: Contents) -> Header | None:
 
 
 def _union(first: Any, stages: list[Any], prefix: str) -> Any:
-    """Where replicas of a stage differ in a buffer, the lowest rank's value is taken."""
+    """All the stages' weights together. Where a buffer differs, the lowest rank's is taken."""
     from ckptreg import _torch_private  # Only here, so that `inspect` starts without torch.
 
     weights, versions = dict(first), _torch_private.versions(first)

@@ -1,4 +1,4 @@
-"""A record of a module as it is, for undoing a load that ran the module's own code."""
+"""A copy of a module as it is, for undoing a load that ran the module's own code."""
 
 from __future__ import annotations
 
@@ -22,10 +22,13 @@ _CONTAINERS = frozenset([dict, OrderedDict, defaultdict, Counter, list, set, deq
 
 
 class Backup:
-    """Loading code may write, resize, replace or add tensors, and may set any attribute.
+    """Each layer's attributes, the containers among them, and each tensor's shape and values.
 
-    So this records each layer's attributes, the containers among them, and each tensor's identity,
-    shape and values. ``state`` is a copy of the state dict, which shares those values.
+    All of that is needed, since loading code may write, resize, replace or add tensors, and may set
+    any attribute. The values are kept on the CPU.
+
+    Attributes:
+        state: A copy of the module's state dict, which shares those values.
     """
 
     def __init__(self, module: Unwrapped) -> None:
@@ -61,7 +64,7 @@ class Backup:
         return self._values[place][1]
 
     def restore(self) -> None:
-        # First without `load_state_dict`, which may be the very code that has just failed.
+        # `load_state_dict` may be the very code that has just failed, so it is the last resort.
         self._put_back()
         live = self._module.state_dict()
         changed = [key for key, value in self.state.items() if not same(live.get(key), value)]
@@ -96,6 +99,7 @@ class Backup:
 
 
 def _has_changed(container: Any, items: list[Any]) -> bool:
+    """Whether a container no longer holds these very objects. A dict's are given as pairs."""
     now = list(container)
     if isinstance(container, dict):
         now, items = list(chain(*container.items())), list(chain(*items))

@@ -1,4 +1,4 @@
-"""Comparing values, and deciding whether a change of dtype keeps them."""
+"""Compare values, and decide whether a change of dtype keeps them."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def cast_problem(stored: Any, live: Any, *, before: Any = None) -> str | None:
             if has_twin:
                 held = before.reshape(-1)[start : start + _PIECE].cpu().to(real).double()
                 kept |= after.isinf() & (held == after)
-        else:  # The round trip is exact for large integers, and the other test sees a lost sign.
+        else:  # The round trip catches large integers, and the comparison a lost sign.
             kept = (cast.to(piece.dtype) == piece) & (after == exact)
         if not kept.all():
             first = int((~kept).nonzero()[0])

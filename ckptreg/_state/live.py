@@ -17,7 +17,13 @@ from ckptreg._state.wrappers import Unwrapped
 
 
 class LiveState:
-    """The caller's state by kind, and the stateful plugins under names that cannot clash."""
+    """The caller's state, sorted by kind.
+
+    Attributes:
+        objects: All of it, by name. ``modules``, ``optimizers`` and ``others`` divide it up.
+        plugins: The plugins that have state, under names that cannot clash with the objects'.
+        units: Each optimizer with its schedulers, which are among the ``others``.
+    """
 
     def __init__(self, state: Mapping[str, Any], plugins: Plugins) -> None:
         if not isinstance(state, Mapping):
@@ -30,7 +36,7 @@ class LiveState:
         self.modules = {n: v for n, v in self.objects.items() if isinstance(v, nn.Module)}
         rest = {n: v for n, v in self.objects.items() if n not in self.modules}
         self.optimizers = {n: v for n, v in rest.items() if optimizers.groups_of(v) is not None}
-        # Generators last, since loading a loader that shares one draws from it.
+        # Generators are loaded last, since a loader that uses one draws from it as it loads.
         others = sorted(rest.items(), key=lambda item: isinstance(item[1], _GeneratorState))
         self.others = {n: v for n, v in others if n not in self.optimizers}
         self.plugins = plugins.stateful()
@@ -43,9 +49,9 @@ class LiveState:
             unit.take_notes(occasion)
 
     def capture(self, *, many_ranks: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Every object's state dict, and a description by which to match them up again."""
+        """Every object's state dict, and the header's description of them for a resume."""
         modules = {name: Unwrapped(module) for name, module in self.modules.items()}
-        # First, so that no rank can fail in something else while the others wait for it here.
+        # ZeRO comes first, so that no rank fails elsewhere while the others wait for it here.
         gathered = {
             name: zero.gathered_state(value, many_ranks=many_ranks)
             for name, value in self.optimizers.items()

@@ -1,9 +1,10 @@
-"""A data loader's place in its epoch, and the way back there that loads no batch."""
+"""A data loader's place in its epoch, and how to return to it without loading any batch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -49,7 +50,7 @@ class ResumableLoader:
             )
         self.loader: Any = loader
         self.passes = self._position = 0
-        self._pass: object = None  # Stands for the pass that is under way.
+        self._pass: object = None  # A token for the pass that is under way.
         self._start: dict[str, Any] | None = None  # The generators as this pass began.
         self._loaded: Mapping[str, Any] | None = None  # A state for the next pass to go on from.
 
@@ -71,7 +72,7 @@ class ResumableLoader:
                 batches = self._continue_pass(loaded)
             else:
                 self._start = self._randomness()
-                with _unnoticed_start(self.loader) if loaded and self.passes else nullcontext():
+                with _seed_not_drawn(self.loader, is_restart=bool(loaded and self.passes)):
                     batches = iter(self.loader)
             for batch in batches:
                 self._position += 1
@@ -93,7 +94,7 @@ class ResumableLoader:
         if self._loaded is not None:
             return dict(self._loaded)
         return {
-            **place(self.passes),
+            "passes": self.passes,
             "position": self._position,
             "length": self._length(),
             "start": self._start if self._position else None,
@@ -122,9 +123,9 @@ class ResumableLoader:
         """Begin the pass as it began before, so that it has the same order, and then skip."""
         loader, now, self._start = self.loader, self._randomness(), loaded["start"]
         if getattr(loader, "num_workers", 0):
-            now["generators"] = []  # Their sampler runs ahead, and will make those draws again.
+            now["generators"] = []  # With workers the sampler runs ahead, and will draw again.
         self._set_randomness(loaded["start"])
-        with _unnoticed_start(loader) if self.passes else nullcontext():
+        with _seed_not_drawn(loader, is_restart=self.passes > 0):
             if loaded["own"] is None or not has_own_state(loader):
                 return skip_batches(loader, self._position, lambda: self._set_randomness(now))
             loader.load_state_dict(loaded["own"])
@@ -139,7 +140,7 @@ class ResumableLoader:
             return None
 
     def _generators(self) -> list[torch.Generator]:
-        """Those that the loader and its samplers have of their own."""
+        """The generators that the loader and its samplers have of their own."""
         batch_sampler = getattr(self.loader, "batch_sampler", None)
         samplers = [getattr(owner, "sampler", None) for owner in (self.loader, batch_sampler)]
         found = [getattr(x, "generator", None) for x in (self.loader, batch_sampler, *samplers)]
@@ -175,70 +176,61 @@ def skip_batches(
 
     With ``next_pass``, which is called at the end of each, the skip may go over several passes.
     """
-    source = _index_source(loader)
-    skipping = _Skipping(source, count, then, next_pass)
-    if source is loader:
+    is_plain = type(loader).__iter__ is DataLoader.__iter__
+    if not is_plain or isinstance(loader.dataset, IterableDataset):
         logger.warning(
             "Loading %d batches only to skip them, since this loader has neither a sampler nor a "
             "state of its own. torchdata's StatefulDataLoader can resume a stream.",
             count,
         )
-        return iter(skipping)
+        return iter(_Skipping(loader, count, then, next_pass))
     _torch_private.forget_workers(loader)  # Persistent ones would go on with the old sampler.
     # A DataLoader refuses a new sampler, but an iterator keeps the one that it was made with.
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    vars(loader)[name] = skipping
+    sampler = getattr(loader, name)
+    vars(loader)[name] = _Skipping(sampler, count, then, next_pass)
     try:
         batches: Iterator[Any] = iter(loader)
         return batches
     finally:
-        vars(loader)[name] = source
+        vars(loader)[name] = sampler
 
 
-def _index_source(loader: Any) -> Any:
-    """What gives one item for each batch: a sampler where the loader goes by one, else itself."""
-    is_plain = type(loader).__iter__ is DataLoader.__iter__
-    if not is_plain or isinstance(loader.dataset, IterableDataset):
-        return loader
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-
+@dataclass
 class _Skipping:
     """An iterable whose first pass lacks its first items. Persistent workers keep it for good."""
 
-    def __init__(
-        self,
-        source: Any,
-        count: int,
-        then: Callable[[], object],
-        next_pass: Callable[[], None] | None,
-    ) -> None:
-        self._source, self._then, self._next_pass = source, then, next_pass
-        self._count: int | None = count
+    source: Any
+    count: int | None
+    then: Callable[[], object]
+    next_pass: Callable[[], None] | None
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.source)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._skipped(iter(self._source))
+        return self._skipped(iter(self.source))
 
     def _skipped(self, items: Iterator[Any]) -> Iterator[Any]:
         # A loader with workers asks for two iterators, and runs only the second.
-        left, self._count = self._count, None
+        left, self.count = self.count, None
         while left and (skipped := sum(1 for _ in islice(items, left))):
             left -= skipped
-            if left and self._next_pass:
-                self._next_pass()
-                items = iter(self._source)
+            if left and self.next_pass:
+                self.next_pass()
+                items = iter(self.source)
         if left is not None:
-            self._then()
+            self.then()
         yield from items
 
 
 @contextmanager
-def _unnoticed_start(loader: Any) -> Iterator[None]:
-    """Starting persistent workers draws a seed, which an unbroken run does only once."""
-    if not getattr(loader, "persistent_workers", False):
+def _seed_not_drawn(loader: Any, *, is_restart: bool) -> Iterator[None]:
+    """Have persistent workers that are restarted draw their seed from a copy of the generator.
+
+    An unbroken run starts them only once, so a second draw would change the order of its data.
+    """
+    if not (is_restart and getattr(loader, "persistent_workers", False)):
         yield
         return
     own = loader.generator

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from ckptreg._state.shards import is_sharded
-
 # torch's optimizers keep these in the shape and the dtype of their parameter.
 LIKE_PARAMETER = frozenset(
     [
@@ -26,7 +24,7 @@ LIKE_PARAMETER = frozenset(
         "step_size",
     ]
 )
-# An option, the entry that shows which algorithm it is for, and the entry that it makes necessary.
+# Each row: an option, a moment that shows the algorithm, and the moment that the option needs.
 _NEEDS = (
     ("amsgrad", "exp_avg_sq", "max_exp_avg_sq"),
     ("centered", "square_avg", "grad_avg"),
@@ -54,7 +52,7 @@ def laid_out_like(parameter: torch.Tensor, state: Any) -> Any:
 
 
 def _is_ordinary(value: Any) -> bool:
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not is_sharded(value)
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     return plain and value.layout == torch.strided and not value.is_quantized
 
 

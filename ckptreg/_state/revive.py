@@ -49,6 +49,7 @@ class Reviver:
                 self._left_out[path[:-1]].append(path[-1])
 
     def revive(self, stored: Any, live: Any, path: Path) -> Any:
+        """The value that was saved at ``path``, with its tensors read. ``live`` is its twin."""
         kind, detail = self._notes.get(path, (None, None))
         if kind == "function":
             return self._function(None if live is ABSENT else live, path)
@@ -98,7 +99,7 @@ class Reviver:
         return result
 
     def _function(self, live: Any, path: Path) -> Any:
-        """No file holds code, so the live function stays, even if the run had another."""
+        """Keep the live function, since no file holds code. Warn if the run had another."""
         name = self._notes[path][1]
         if name and name != function_name(live):
             self._warn_once(
@@ -135,6 +136,7 @@ class Reviver:
             raise self._refusal(path, name, f"refused the stored value ({error!r})") from error
 
     def _object(self, stored: Inert, live: Any, path: Path) -> Any:
+        """Rebuild an object from its parts. Its class is the twin's, or a harmless one."""
         name = stored.name
         # torch.save stores a copy of the optimizer inside an object that drives it, and the
         # reader stands in for a reference to an enclosing object with a name in angle brackets.

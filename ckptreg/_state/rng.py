@@ -40,7 +40,7 @@ def capture(modules: Collection[nn.Module] = ()) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], modules: Collection[nn.Module] = ()) -> None:
-    """Put back what ``capture`` gave. A job that has moved to other GPUs takes its generators."""
+    """Put back what ``capture`` gave. The GPUs' generators follow a job to other GPUs."""
     # With `distributed=False`, every rank is offered the generators of the one that saved. If all
     # took them, all would draw the same dropout masks and augmentations from then on.
     if (rank := _rank()) is not None and state.get("rank", rank) != rank:
@@ -77,6 +77,7 @@ def _rank() -> int | None:
 def _restore_gpus(
     backend: Any, stored: list[torch.Tensor], job: dict[str, Any] | None, used: list[int]
 ) -> None:
+    """``job`` is ``capture``'s record of the GPUs, and ``used`` has those of the live modules."""
     # Until the backend has started, torch queues these calls, and runs any queued seed after them.
     backend.init()
     count = backend.device_count()

@@ -14,15 +14,20 @@ from ckptreg import _torch_private
 
 
 class Unwrapped:
-    """Translates between a module's own keys and the bare ones that files and plugins use."""
+    """Translates between a module's own keys and the bare ones that files and plugins use.
+
+    Attributes:
+        module: The module inside the outer wrappers.
+        parts: It and all the modules in it, by their bare paths.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         while child := _torch_private.wrapped(module):
             module = getattr(module, child)
         self.module = module
-        self.parts: dict[str, nn.Module] = {}  # By bare path.
-        self._bare: dict[str, str] = {}
-        self._own: dict[str, str] = {}
+        self.parts: dict[str, nn.Module] = {}
+        self._bare: dict[str, str] = {}  # The bare path for each of the module's own.
+        self._own: dict[str, str] = {}  # The reverse.
         self._walk(module, "", "")
         self._has_no_wrappers = len(self._bare) == len(self._own)
 
@@ -83,6 +88,7 @@ def key_of(path: str, name: str) -> str:
 
 
 def _translated(key: str, paths: Mapping[str, str]) -> str:
+    """A key in which the longest of these paths that it begins with is replaced."""
     owner = key.rpartition(".")[0]
     while owner not in paths:
         owner = owner.rpartition(".")[0]

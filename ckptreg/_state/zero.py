@@ -1,4 +1,4 @@
-"""``ZeroRedundancyOptimizer``, whose state each rank holds a share of."""
+"""``ZeroRedundancyOptimizer``, of whose state each rank holds a share."""
 
 from __future__ import annotations
 

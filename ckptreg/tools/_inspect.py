@@ -16,7 +16,7 @@ from ckptreg._run.header import Header, header_of
 from ckptreg._run.index import read_index
 from ckptreg._run.origins import MM_BESTS, origin_of
 from ckptreg._session.selecting import selected
-from ckptreg._session.uniting import per_rank_of, unite
+from ckptreg._session.uniting import PerRank, unite
 from ckptreg._storage.hub import is_on_hub
 from ckptreg._storage.sources import (
     Source,
@@ -105,7 +105,7 @@ def inspect(
     source = selected(source, storage_options)
     with open_source(source, storage_options) as contents:
         header = header_of(contents)
-        if not per_rank_of(header, contents.name).problem:
+        if not PerRank(header, contents.name).problem:
             header = unite(contents)  # So that the weights of all pipeline stages are listed.
         data = contents.data
     warn_if_shard(contents.name)

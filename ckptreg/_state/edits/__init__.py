@@ -1,7 +1,7 @@
 """Keep a resume from undoing an edit to an optimizer's or a scheduler's settings.
 
 A state dict mixes what an object was built with and what training has made of it. To tell the two
-apart, the modules here work in this order:
+apart, the modules here work on a unit, which is an optimizer with its schedulers, in this order:
 
 1. ``notes`` remembers what each live object was built with, and ``records`` is the form in which a
    file holds that.

@@ -125,11 +125,12 @@ class Comparison:
             if origin is not None:
                 found += self._compare_group(index, origin, arguments)
         if not self.resumed:
-            driven = unit.options_set_by(replay.stored)
-            return [edit for edit in found if goes_with(edit.key, driven)]
+            scheduled = unit.options_set_by(replay.stored)
+            return [edit for edit in found if goes_with(edit.key, scheduled)]
         if stored.kind not in ("", live.kind):
             found.append(Edit(self.name, 0, CLASS, stored.kind, live.kind))
-        # A trainer lists all its schedulers, but a loop may just leave one out of its state.
+        # A trainer lists all its schedulers, so one that is absent was removed. A loop may only
+        # have left it out of its state.
         all_are_listed = replay.position or (
             self.choice == "new" and not any(map(is_set_once, live.table(0)))
         )
@@ -179,16 +180,16 @@ class Comparison:
                 found.append(edit)
         unrecorded = [edit for edit in found if not edit.recorded]
         if unrecorded and not schedules.is_from_a_known_library(self._unit.schedulers[name]):
-            found = [edit for edit in found if edit.recorded] + self._only_settings(
-                name, unrecorded
-            )
+            found = [edit for edit in found if edit.recorded]
+            found += self._only_settings(name, unrecorded)
         if not stored.kind and not self._replay.is_same_kind(name):
             found.append(Edit(name, 0, CLASS, "another", live.kind, recorded=False))
         return found
 
     def _only_settings(self, name: str, unrecorded: list[Edit]) -> list[Edit]:
-        """Leave out the differences that are progress. In a scheduler of the user's own, the
-        settings are known only as the values that stepping it leaves unchanged.
+        """Leave out the differences that are only progress.
+
+        In a scheduler of the user's own, the settings are the values that stepping leaves alone.
         """
         arguments, stored = arguments_of(self._unit.schedulers[name]), self._replay.record(name)
 
@@ -215,10 +216,10 @@ class Comparison:
             for edit in self.overruled:
                 self._check_can_be_overruled(edit, file)
         elif self.overruled:
-            advice = "" if self.choice else " To apply the new ones, pass settings='new'."
+            way_out = "" if self.choice else " To apply the new ones, pass settings='new'."
             message = (
                 f"{file} does not record what its run was built with, so the stored settings win: "
-                f"{'; '.join(self.sentences(self.overruled)[:12])}.{advice}"
+                f"{'; '.join(self.sentences(self.overruled)[:12])}.{way_out}"
             )
             # Training may well have changed a group's options, but not a schedule.
             if any(edit.name != self.name or is_set_once(edit.key) for edit in self.overruled):
@@ -289,7 +290,7 @@ def _values(key: str, mine: Table, theirs: Table, current: Table) -> tuple[Any, 
 
 
 def _was_noted_late(table: Table) -> bool:
-    """Whether a table was made after training began."""
+    """Whether a group's table was made after training began, and so lacks its options."""
     return all(map(is_set_once, table))
 
 
@@ -310,6 +311,7 @@ def _if_differs(edit: Edit, now: Any, *, assumed: bool) -> Edit | None:
 
 
 def _agree(key: str, first: Any, second: Any) -> bool:
+    """Whether two values of a setting are the same, but for groups that only one of them has."""
     if key.endswith(_BY_GROUP) and isinstance(first, list) and isinstance(second, list):
         return all(map(same, first, second))
     return same(first, second)

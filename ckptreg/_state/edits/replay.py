@@ -176,18 +176,18 @@ class Replay:
         return count
 
     def _was_stepped_last(self, name: str) -> bool:
-        """Of torch's schedulers that take turns, the last is the one that knows the stored rate."""
+        """Whether a scheduler's last rate is the stored one. If they take turns, it went last."""
         last = table_of(self.stored.get(name) or {}).get("_last_lr")
         return same(last, [table.get("lr") for table in self.tables])
 
     def _finish_epoch(self, name: str) -> None:
-        """``CosineAnnealingWarmRestarts`` may have been stepped to a fraction of an epoch."""
+        """Step a ``CosineAnnealingWarmRestarts`` by the fraction of an epoch that the run had."""
         scheduler, stored = self.unit.schedulers[name], self.stored.get(name) or {}
         if hasattr(scheduler, "T_cur") and (fraction := stored.get("T_cur", 0) % 1):
             scheduler.step(scheduler.last_epoch + fraction)
 
     def _last_step_given(self, name: str) -> int:
-        """The step at which the stored schedule gives the stored rate, or else the likeliest."""
+        """For timm's kind, the step that gives the stored rate, or else the likeliest step."""
         scheduler = self.unit.schedulers[name]
         key = schedules.main_option(scheduler)
         wanted = [table.get(key) for table in self.tables]
