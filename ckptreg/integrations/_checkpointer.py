@@ -157,7 +157,7 @@ class TrainerCheckpointer(Checkpointer):
             self.save(step, scores, extra(), only_if_best=True)
 
 
-class Held:
+class StateHolder:
     """Stands in the state for something that the trainer saves and loads by itself."""
 
     def __init__(self) -> None:

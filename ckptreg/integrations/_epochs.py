@@ -11,7 +11,7 @@ from ckptreg._errors import logger
 from ckptreg._state.loader import ResumableLoader, place
 from ckptreg._state.rng import GlobalRNG
 
-ENTRY = "dataloader"  # A file has it only if there is something to say, as within an epoch.
+ENTRY = "dataloader"  # A file lacks this entry if it is empty, as it is between most epochs.
 
 
 class EpochData:
@@ -21,7 +21,7 @@ class EpochData:
     place from the last hook before an epoch until the first batch has come.
 
     Attributes:
-        generators: Held as a resume has left them, until the runner begins to read.
+        generators: Remembered as a resume has left them, and put back as the runner begins to read.
     """
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class EpochData:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loaded = state or place(0)
 
-    def stand_in(self, runner: Any, attribute: str, epoch: int) -> int:
+    def replace_loader(self, runner: Any, attribute: str, epoch: int) -> int:
         """Replace the runner's loader. Gives the number of batches that will be skipped."""
         self.generators.put_back()
         loader, loaded, self._loaded = getattr(runner, attribute), self._loaded, None
@@ -55,11 +55,12 @@ class EpochData:
         return self._batches.position
 
     def end_epoch(self) -> None:
-        """A loop may have stopped reading before the loader's end, and kept the iterator."""
-        self.step_aside()
+        """Forget the place, even if the loop has stopped reading early and kept its iterator."""
+        self.hand_back()
         self._batches = ResumableLoader(self._batches.loader)
 
-    def step_aside(self) -> None:
+    def hand_back(self) -> None:
+        """Give the runner its own loader again."""
         if self._replaced:
             setattr(*self._replaced, self._batches.loader)
         self._replaced = None
@@ -85,11 +86,11 @@ class Generators:
     def __init__(self) -> None:
         self._state: dict[str, Any] | None = None
 
-    def hold(self) -> None:
+    def remember(self) -> None:
         self._state = GlobalRNG().state_dict()
 
     def put_back(self) -> bool:
-        """Gives whether any were held."""
+        """Gives whether any had been remembered."""
         state, self._state = self._state, None
         if state is not None:
             GlobalRNG().load_state_dict(state)

@@ -15,7 +15,7 @@ class _Relay(logging.Handler):
         self.log(record.levelno, record.getMessage())
 
 
-_RELAY = _Relay()  # Only one, since a run that crashes never says that it has ended.
+_RELAY = _Relay()  # There is only one, since a run that crashes never removes its handler.
 
 
 def relay_to(log: Callable[[int, str], object] | None) -> None:

@@ -25,7 +25,7 @@ from ckptreg._session.ranks import world_size
 from ckptreg._session.stateful import resume_file
 from ckptreg._state.requirements import Requirements
 from ckptreg_compat.configs import option
-from ckptreg_compat.messages import speaking_to
+from ckptreg_compat.messages import messages_to
 from ckptreg_compat.resuming import best_scores
 from ckptreg_compat.searching import FilePath, log_search
 
@@ -53,7 +53,7 @@ def opened(
             f"{shlex.quote(scrub(source))} weights.pth --weights-only` as {weights_option}, with a "
             "new output directory. Add -p 'drop:patterns=[\"NAME\"]' to leave out tensors."
         )
-    with speaking_to(logger, way_out, MismatchError):
+    with messages_to(logger, way_out, MismatchError):
         if not source:
             raise ConfigError("No checkpoint is named, so the weights are random. Give --resume.")
         log_search(os.path.dirname(source), logger)
@@ -61,7 +61,7 @@ def opened(
 
 
 class Loader:
-    """One file, one model. ``entries`` has the file's epoch, config, scores and loss scales."""
+    """Loads a file into a model. ``entries`` has its epoch, config, scores and loss scales."""
 
     def __init__(
         self, source: FilePath, model: nn.Module, policy: Any, logger: logging.Logger
@@ -72,7 +72,7 @@ class Loader:
         epoch = self.entries.get("epoch")
         self.next_epoch = int(policy.layout.first_step if epoch is None else epoch + 1)
         self._name, data = file.name, file.data if isinstance(file.data, Mapping) else {}
-        self._held = {name for name, value in data.items() if value is not None}
+        self._names = {name for name, value in data.items() if value is not None}
         self._group_sizes = _sizes(option(data, "optimizer.param_groups"))
         key = policy.layout.keys.get("model", "model")
         key = key if isinstance(data.get(key), Mapping) else None
@@ -85,7 +85,7 @@ class Loader:
         if optimizer is None:
             return False
         needed = {"optimizer", "epoch"} | (set() if lr_scheduler is None else {"lr_scheduler"})
-        if absent := sorted(needed - self._held):
+        if absent := sorted(needed - self._names):
             self._logger.warning(
                 f"The file has no {' or '.join(absent)}, so only its weights are loaded."
             )
@@ -131,7 +131,7 @@ class Loader:
 
     def resume(self, state: Mapping[str, Any], fit: LoadReport, *, rng: bool = True) -> None:
         """Restore the model and the rest of the state, all or nothing."""
-        if "optimizer" not in self._held:
+        if "optimizer" not in self._names:
             raise MismatchError(f"{self._name} has no 'optimizer', so it cannot be resumed.")
         # The projects let missing and unexpected keys pass. The core does so only if it is not
         # strict, and would then also start an unfit optimizer afresh.

@@ -19,7 +19,7 @@ from ckptreg.integrations._relay import relay_to
 
 
 @contextmanager
-def speaking_to(logger: Any, way_out: str = "", *errors: type[Exception]) -> Iterator[None]:
+def messages_to(logger: Any, way_out: str = "", *errors: type[Exception]) -> Iterator[None]:
     """Send the core's warnings and errors during a call to ``logger``. They are still raised.
 
     ``way_out`` is added to the message of any of these ``errors``.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptreg import Checkpoint, Checkpointer, History, Layout, Track, hookimpl
-from ckptreg_compat.messages import speaking_to
+from ckptreg_compat.messages import messages_to
 from ckptreg_compat.searching import FilePath, log_search
 
 
@@ -26,7 +26,7 @@ def writer(
     # The other ranks are not in this call, so it must not wait for them. The directory is free
     # between calls, so a `ckptreg prune` may be at work in it, and must not end the run.
     options: Any = {"plugins": plugins, "layout": layout, "distributed": False, "lock_timeout": 600}
-    with speaking_to(logger), Checkpointer(directory, state, **options) as run:
+    with messages_to(logger), Checkpointer(directory, state, **options) as run:
         yield run
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptreg import ConfigError, DivergedError
 from ckptreg._run import finding
-from ckptreg_compat.messages import speaking_to
+from ckptreg_compat.messages import messages_to
 
 FilePath = str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ def find_newest(output_dir: FilePath, policy: Any) -> str | None:
     names = os.listdir(output_dir) if os.path.isdir(output_dir) else []
     print(f"Checkpoints in {output_dir}: {sorted(filter(policy.layout.match, names))}")
     way_out = "To resume a file by its path, give that as --resume, with auto-resume off."
-    with speaking_to(backlog_of(output_dir), way_out, DivergedError, ConfigError):
+    with messages_to(backlog_of(output_dir), way_out, DivergedError, ConfigError):
         run = finding.directory_at(output_dir, [policy])
         newest = finding.verified(finding.newest_to_resume, run)
     return None if newest is None else os.path.join(output_dir, os.path.basename(newest))

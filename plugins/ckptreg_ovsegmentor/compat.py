@@ -20,7 +20,7 @@ from ckptreg._state.wrappers import Unwrapped
 from ckptreg_compat.configs import assign, option, training_state
 from ckptreg_compat.gradients import get_grad_norm
 from ckptreg_compat.loading import opened
-from ckptreg_compat.messages import speaking_to
+from ckptreg_compat.messages import messages_to
 from ckptreg_compat.ranks import is_first_rank, reduce_tensor
 from ckptreg_compat.saving import ScriptEntries, report_best, report_save, writer
 from ckptreg_compat.searching import FilePath, backlog_of, find_newest
@@ -78,7 +78,7 @@ def save_checkpoint(
     if label.startswith("best") and label != "best_miou":
         # The run has one best name. This is a file beside it, which nothing ranks or deletes.
         path = os.path.join(config.output, f"{label}.pth")
-        with speaking_to(logger):
+        with messages_to(logger):
             _save_beside(path, state, {**entries, "epoch": epoch}, logger)
         return
     if label and label != "best_miou":

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckptreg import ConfigError, Resumed
-from ckptreg.integrations._checkpointer import Held, scores_among
+from ckptreg.integrations._checkpointer import StateHolder, scores_among
 from ckptreg.integrations._epochs import Generators
 from ckptreg.integrations.lightning import _files, _framework
 
@@ -24,7 +24,7 @@ class TrainerState:
 
     def __init__(self) -> None:
         # Each rank has its own of these. The weights and the optimizers are stored as rank 0's.
-        self.objects = {"scheduler": Held(), "trainer": Held()}
+        self.objects = {"scheduler": StateHolder(), "trainer": StateHolder()}
         self.collected: dict[str, Any] | None = None
         self.is_resumed, self._generators = False, Generators()
         self._pickled: Mapping[str, Any] = {}
@@ -60,7 +60,7 @@ class TrainerState:
                 f"({skipped['trainer']}). To take its weights and start anew, use init_from."
             )
         if "rng" not in skipped:
-            self._generators.hold()
+            self._generators.remember()
         entries = {**resumed.extra, **{name: held.value for name, held in self.objects.items()}}
         self._release()
         if "optimizer" in skipped:

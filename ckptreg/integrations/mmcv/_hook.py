@@ -14,7 +14,7 @@ from ckptreg._errors import warn
 from ckptreg.integrations import _stock, _weights
 from ckptreg.integrations._epochs import Generators, recounted
 from ckptreg.integrations._relay import relay_to
-from ckptreg.integrations.mmcv import _neighbours
+from ckptreg.integrations.mmcv import _other_hooks
 from ckptreg.integrations.mmcv._state import RunnerState
 
 _BEFORE_LOGGERS = 89  # They are VERY_LOW, which is 90, and clear the scores that they log.
@@ -83,7 +83,7 @@ class MMCVHook(CheckpointHook):  # type: ignore[misc]
             self._training.end_step(runner, regular, self.is_last_epoch(runner))
 
     def after_train_iter(self, runner: BaseRunner) -> None:
-        self._started().run.defer_stop(_neighbours.is_accumulating(runner))
+        self._started().run.defer_stop(_other_hooks.is_accumulating(runner))
         if not self.by_epoch:
             regular = self.every_n_iters(runner, self.interval)
             self._training.end_step(runner, regular, self.is_last_iter(runner))
@@ -129,10 +129,10 @@ class _Training(Hook):  # type: ignore[misc]
                 self._continue(runner, resumed)
                 return
         if options.init_from:
-            averages = _neighbours.average_keys(runner)
+            averages = _other_hooks.average_keys(runner)
             _weights.fill(state.model, options.init_from, options, "init", averages=averages)
             self.run.note_warm_start()
-            _neighbours.after_warm_start(runner)
+            _other_hooks.after_warm_start(runner)
 
     def _continue(self, runner: BaseRunner, resumed: ckptreg.Resumed) -> None:
         stored, done, batches = resumed.extra["meta"], resumed.next_step - 1, self.data.position
@@ -140,15 +140,15 @@ class _Training(Hook):  # type: ignore[misc]
             epochs, iterations = done, _iterations(runner, done, stored["iter"] - batches) + batches
         else:  # Such a file counts its unfinished epoch too.
             epochs, iterations = stored["epoch"] - bool(batches), done
-        _neighbours.after_resume(runner, stored, epochs, iterations)
+        _other_hooks.after_resume(runner, stored, epochs, iterations)
         unswapped = []
         if batches:
-            unswapped = _neighbours.averagers(runner)
-            self.data.generators.hold()
+            unswapped = _other_hooks.ema_hooks(runner)
+            self.data.generators.remember()
         elif self._by_epoch and not stored.get("ema_swapped"):
-            unswapped = _neighbours.averagers(runner, after=self._hook)
+            unswapped = _other_hooks.ema_hooks(runner, after=self._hook)
         elif not self._by_epoch and not isinstance(runner, IterBasedRunner):
-            unswapped = _neighbours.averagers(runner)
+            unswapped = _other_hooks.ema_hooks(runner)
             warn(f"This file has no place in epoch {runner.epoch}, so the next epoch starts.")
         # EMA hooks swap the average into the model as an epoch ends, and out as the next begins.
         # If the file is from before the first swap, training would go on from the average.
@@ -160,12 +160,12 @@ class _Training(Hook):  # type: ignore[misc]
     def before_train_epoch(self, runner: BaseRunner) -> None:
         if not isinstance(runner, IterBasedRunner):
             stored = self.data.position
-            skipped = self.data.stand_in(runner, "data_loader", runner.epoch)
+            skipped = self.data.replace_loader(runner, "data_loader", runner.epoch)
             if self._by_epoch:
                 runner._iter += skipped - stored  # They differ with another batch size.
 
     def before_train_iter(self, runner: BaseRunner) -> None:
-        self.data.step_aside()
+        self.data.hand_back()
         if position := self.data.position:
             runner._inner_iter = position - 1  # The runner counts from 0, also after a skip.
 
@@ -181,8 +181,8 @@ class _Training(Hook):  # type: ignore[misc]
         regular = regular or (last and self._hook.save_last)
         if regular or (not self._saves_within_epochs and self.run.due()):
             self.run.save(self._finished(runner), extra=self._prepare_save(runner))
-        if _neighbours.evaluates(runner, by_epoch=self._by_epoch):
-            self._before_evaluation.hold()
+        if _other_hooks.evaluates(runner, by_epoch=self._by_epoch):
+            self._before_evaluation.remember()
 
     def _finished(self, runner: BaseRunner) -> int:
         return int(runner.epoch if self._by_epoch else runner.iter) + 1
@@ -192,7 +192,7 @@ class _Training(Hook):  # type: ignore[misc]
         if self._hook.sync_buffer:
             allreduce_params(runner.model.buffers())
         meta = {**self._meta, **self._state.meta(runner.iter + (0 if self._by_epoch else 1))}
-        if is_late and self._by_epoch and _neighbours.averagers(runner, after=self._hook):
+        if is_late and self._by_epoch and _other_hooks.ema_hooks(runner, after=self._hook):
             meta["ema_swapped"] = True
         return {"meta": meta}
 
@@ -200,7 +200,7 @@ class _Training(Hook):  # type: ignore[misc]
         # A resume does not repeat an evaluation, so its random draws must not affect training.
         if self._before_evaluation.put_back():
             extra = partial(self._prepare_save, runner, is_late=True)
-            self.run.record_validation(self._finished(runner), _neighbours.scores(runner), extra)
+            self.run.record_validation(self._finished(runner), _other_hooks.scores(runner), extra)
 
     after_train_epoch = _take_scores
 

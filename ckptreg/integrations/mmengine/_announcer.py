@@ -17,17 +17,17 @@ from ckptreg.integrations import _stock
 class Announcer:
     """A plugin that tells the message hub and the hook of the last, the kept and the best files.
 
-    All follows from the history, so a save that has failed or was marked is announced no longer.
+    Each value is worked out anew from the history, so a failed or marked save drops out of them.
 
     Attributes:
         step: The step that was last saved or resumed. Later files are an abandoned run's.
-        numbered: The steps that have had a numbered file in this run.
+        numbered_steps: The steps that have had a numbered file in this run.
     """
 
     def __init__(self, hook: CheckpointHook, hub: MessageHub, folder: str, layout: Layout) -> None:
         self._hook, self._hub, self._folder, self._layout = hook, hub, folder, layout
         self.step = 0
-        self.numbered: set[int] = set()
+        self.numbered_steps: set[int] = set()
 
     @property
     def awaits_metric(self) -> bool:
@@ -59,7 +59,7 @@ class Announcer:
         """A file holds the hub, which has to name that very file."""
         self.step = checkpoint.step
         if os.path.basename(checkpoint.path) == self._layout.name(self.step):
-            self.numbered.add(self.step)
+            self.numbered_steps.add(self.step)
         info = scrub_data(self.announce(history))
         payload["message_hub"]["runtime_info"].update(info)
         payload["message_hub"]["resumed_keys"].update(dict.fromkeys(info, True))
@@ -67,7 +67,7 @@ class Announcer:
     def announce(self, history: History) -> dict[str, Any]:
         """Bring the hub and the hook up to date, and give the hub's entries."""
         hook, paths = self._hook, self.best_paths(history)
-        files = [c for c in history if c.step in self.numbered and c.step <= self.step]
+        files = [c for c in history if c.step in self.numbered_steps and c.step <= self.step]
         hook.last_ckpt = str(files[-1].path) if files else None
         info: dict[str, Any] = {"last_ckpt": hook.last_ckpt, "keep_ckpt_ids": None}
         if hook.max_keep_ckpts > 0:  # For the stock hook, should it resume this run.

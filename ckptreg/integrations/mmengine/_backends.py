@@ -48,7 +48,7 @@ def storage(
 
 
 class _Backend(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """A backend moves whole files, and knows no sizes."""
+    """One of mmengine's backends. It moves only whole files, and cannot tell their sizes."""
 
     backend: Any
     scheme: str

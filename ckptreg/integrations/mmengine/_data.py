@@ -27,7 +27,7 @@ class EpochLoopData(EpochData):
 
     def before_reading(self) -> None:
         loop = self._loop
-        if skipped := self.stand_in(loop, "dataloader", loop.epoch):
+        if skipped := self.replace_loader(loop, "dataloader", loop.epoch):
             # The loop numbers its batches from 0, and tells the hooks that number.
             self._run_iter = run_iter = loop.run_iter
             loop.run_iter = lambda idx, *args, **kwargs: run_iter(idx + skipped, *args, **kwargs)
@@ -73,7 +73,7 @@ class IterationLoopData:
 
     def _rest(self, loaded: Mapping[str, Any]) -> Iterator[Any]:
         """The rest of the interrupted pass. The loop begins the later ones by itself."""
-        self.step_aside()
+        self.hand_back()
         loop, loader, then = self._loop, self._loop.dataloader, self.generators.put_back
         batches, sampler = loop.dataloader_iterator, sampler_of(loader)
 
@@ -96,10 +96,10 @@ class IterationLoopData:
             )
         yield from rest
 
-    def step_aside(self) -> None:
+    def hand_back(self) -> None:
         """Give the loop its counter back."""
         if self._hidden_count:
             _private.set_progress(self._loop, self._loop.epoch, self._hidden_count)
         self._hidden_count = 0
 
-    end_epoch = step_aside
+    end_epoch = hand_back

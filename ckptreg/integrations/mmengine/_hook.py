@@ -198,11 +198,11 @@ class _First(Hook):  # type: ignore[misc]
     def before_train_epoch(self, runner: Runner) -> None:
         data = self._owner.training_of(runner).data
         if _progress.counts_epochs(runner) and not data.position:
-            data.generators.put_back()  # An unbroken run has yet to call the other hooks too.
+            data.generators.put_back()  # Before the other hooks draw, as in an unbroken run.
 
     def before_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
         data = self._owner.training_of(runner).data
-        data.step_aside()
+        data.hand_back()
         data.generators.put_back()  # For a custom loop that reads its data elsewhere.
 
     def after_train_epoch(self, runner: Runner) -> None:
@@ -210,7 +210,7 @@ class _First(Hook):  # type: ignore[misc]
 
     def before_val(self, runner: Runner) -> None:
         if training := self._owner.training:
-            training.before_validation.hold()
+            training.before_validation.remember()
         self._owner.load_for_evaluation(runner)
 
     def before_test(self, runner: Runner) -> None:

@@ -20,7 +20,7 @@ from ckptreg._session import ranks
 from ckptreg._storage.sources import Source, is_url
 from ckptreg.integrations import _weights
 from ckptreg.integrations._options import Options
-from ckptreg.integrations.mmengine import _listeners, _private
+from ckptreg.integrations.mmengine import _other_hooks, _private
 
 T = TypeVar("T")
 
@@ -71,14 +71,14 @@ def load(runner: Runner, source: Source, options: Options, purpose: ckptreg.Purp
 
     def load_on_this_rank() -> None:
         entries = _entries(runner, source, options, options.init_key if purpose == "init" else None)
-        _listeners.show(runner, entries, partial(fill, label=f"{name} (for the EMA copy)"))
-        fill(_listeners.unwrapped(runner.model), entries, name)
+        _other_hooks.show(runner, entries, partial(fill, label=f"{name} (for the EMA copy)"))
+        fill(_other_hooks.unwrapped(runner.model), entries, name)
 
     logger.info("Loading weights for %s", "a warm start" if purpose == "init" else "evaluation")
     resumes = _private.resumes(runner)
     _private.set_resumes(runner, False)
     try:
-        with _listeners.averages_restored(runner):
+        with _other_hooks.ema_models_restored(runner):
             on_all_ranks(load_on_this_rank)
     finally:
         _private.set_resumes(runner, resumes)
@@ -89,7 +89,7 @@ def _entries(runner: Runner, source: Source, options: Options, key: str | None) 
     entries = read(source, options)
     if not isinstance(entries, dict):
         entries = {}
-    elif key is None and ("state_dict" in entries or not _listeners.averages(runner)):
+    elif key is None and ("state_dict" in entries or not _other_hooks.ema_models(runner)):
         return entries
     entries.pop("ema_state_dict", None)
     entries["state_dict"], _ = ckptreg.read_weights(
@@ -104,11 +104,13 @@ def on_all_ranks(work: Callable[[], T]) -> T:
 
 
 class _IntoWrappers:
-    """mmengine's loader sees through each registered wrapper, at any depth of the model."""
+    """A plugin that adds ``module.`` for each wrapper inside the model, as mmengine does."""
 
     def __init__(self, model: nn.Module) -> None:
         parts = model.named_modules()
-        self._paths = [f"{path}." for path, part in parts if _listeners.unwrapped(part) is not part]
+        self._paths = [
+            f"{path}." for path, part in parts if _other_hooks.unwrapped(part) is not part
+        ]
 
     @ckptreg.hookimpl(trylast=True)
     def remap_keys(self, weights: ckptreg.Weights, target: Mapping[str, Any]) -> None:

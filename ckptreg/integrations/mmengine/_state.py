@@ -17,8 +17,8 @@ from ckptreg._run.header import KEY
 from ckptreg._secrets import scrub_data
 from ckptreg._state.schedules import POSITION
 from ckptreg.integrations import _epochs, _stock, _weights
-from ckptreg.integrations._checkpointer import Held
-from ckptreg.integrations.mmengine import _data, _hub, _listeners, _private, _progress
+from ckptreg.integrations._checkpointer import StateHolder
+from ckptreg.integrations.mmengine import _data, _hub, _other_hooks, _private, _progress
 
 
 class RunnerState:
@@ -29,21 +29,21 @@ class RunnerState:
     """
 
     def __init__(self, runner: Runner, hook: CheckpointHook) -> None:
-        self._runner, self._options, self._is_ours = runner, hook.options, False
+        self._runner, self._options, self._file_is_ours = runner, hook.options, False
         saved = {"optimizer": hook.save_optimizer, "param_schedulers": hook.save_param_scheduler}
         self._unsaved = [entry for entry, wanted in saved.items() if not wanted]
         self.hub = _hub.HubState(runner.message_hub, hook.options.storage_options)
         kind = _data.EpochLoopData if _progress.counts_epochs(runner) else _data.IterationLoopData
         self.data = kind(runner.train_loop)
         self.objects: dict[str, Any] = {
-            "model": _listeners.unwrapped(runner.model),
+            "model": _other_hooks.unwrapped(runner.model),
             "message_hub": self.hub,
             _epochs.ENTRY: self.data,
             **_stock.named_optimizers(runner.optim_wrapper),
             **_named_schedulers(runner.param_schedulers),
         }
-        if _listeners.averages(runner):
-            self.objects["ema"] = Held()  # Its hook saves and loads it in its own events.
+        if _other_hooks.ema_models(runner):
+            self.objects["ema"] = StateHolder()  # Its hook saves and loads it in its own events.
 
     def names_under(self, entry: str) -> list[str]:
         return [name for name in self.objects if name.partition(".")[0] == entry]
@@ -79,7 +79,7 @@ class RunnerState:
                 "The file to resume has no state_dict, or no epoch and iter in its meta, so it is "
                 "not from an mmengine run. To start from its weights, give it as init_from."
             )
-        self._is_ours = KEY in entries
+        self._file_is_ours = KEY in entries
         self._show_to_hooks(entries)
         if isinstance(entries.get("message_hub"), Mapping):
             entries["message_hub"] = _hub.from_stock(entries["message_hub"])
@@ -99,9 +99,9 @@ class RunnerState:
                 _weights.fill(module, weights, options, "resume", name=name)
 
         _private.set_resumes(runner, True)
-        unchanged = _listeners.averages_restored(runner, always=True)
+        unchanged = _other_hooks.ema_models_restored(runner, always=True)
         with unchanged if "ema" in options.skip else nullcontext():
-            _listeners.show(runner, entries, load_average)
+            _other_hooks.show(runner, entries, load_average)
         weights = entries["state_dict"]
         if "ema" in self.objects:
             if not averaged:
@@ -127,7 +127,7 @@ class RunnerState:
             if entry == "optimizer" and entry not in self._unsaved:
                 warn("The checkpoint has no 'optimizer', so this resume is not exact.")
             # A stock file does not say which scheduler each state is from, so none can be trusted.
-            for name in sorted(live - stored if self._is_ours else live):
+            for name in sorted(live - stored if self._file_is_ours else live):
                 plan.skip(name, "the file has others" if stored else "not in the file")
 
 

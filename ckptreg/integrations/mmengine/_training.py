@@ -22,7 +22,7 @@ from ckptreg.integrations._epochs import Generators
 from ckptreg.integrations.mmengine import (
     _data,
     _files,
-    _listeners,
+    _other_hooks,
     _private,
     _progress,
     _sources,
@@ -69,7 +69,7 @@ class Training:
             )
         if resume or options.init_from:
             pointed = None
-            if not self._temporary():  # `last_checkpoint` knows nothing of that, which is newer.
+            if not self._temporary():  # A temporary checkpoint is newer than `last_checkpoint`'s.
                 run = self.checkpointer.run
                 pointed = _files.pointed_to(runner.work_dir, run, options.storage_options)
             if self._resume(pointed):
@@ -113,12 +113,12 @@ class Training:
 
     def _resume(self, source: str | None, *, pin: bool = False) -> bool:
         runner, state, checkpointer = self._runner, self._state, self.checkpointer
-        with _listeners.averages_restored(runner):
+        with _other_hooks.ema_models_restored(runner):
             resumed = checkpointer.resume_as_configured(source, skip=state.skipped(), pin=pin)
         if resumed.step is None:
             return False
         if "rng" not in resumed.report.skipped:
-            self.data.generators.hold()
+            self.data.generators.remember()
         meta = resumed.extra["meta"]
         self._warm_start = meta.get("warm_start")
         state.hub.commit()
@@ -136,7 +136,6 @@ class Training:
 
     def repeat_lost_validation(self) -> None:
         if self._owes_validation:
-            self._owes_validation = False
             _progress.validate_again(self._runner)
 
     def _continue_announcing(self, step: int, resumed: ckptreg.Resumed) -> None:
@@ -149,7 +148,7 @@ class Training:
         path = store.locate(temporary.NAME) if resumed.temporary else own and own.path
         if own and str(path) == str(resumed.path):  # Else the hub lists another directory's files.
             listed = self._runner.message_hub.get_info("keep_ckpt_ids") or ()
-            checkpointer.saved_step, announcer.numbered = own.step, {*listed, own.step}
+            checkpointer.saved_step, announcer.numbered_steps = own.step, {*listed, own.step}
             if listed and self._hook.max_keep_ckpts > 0:
                 checkpointer.adopt(listed)
         announcer.step = step
@@ -202,7 +201,8 @@ class Training:
             self._follow(next(iter(scores)))
         again, self._scored = self._scored == step, step
         if again and not checkpointer.is_new_best(scores, checkpointer.tracks, step):
-            return  # Other weights under the same number, as when the hook counts the wrong unit.
+            # A Hook that counts epochs in a loop of iterations sees many validations of one step.
+            return
         if self.is_due():
             self.save(step, scores)
             return

@@ -18,7 +18,7 @@ from ckptreg._policy.layout import Layout
 from ckptreg._session.checkpointer import Checkpointer
 from ckptreg._storage.sources import Source, StorageOptions, as_text, is_url
 from ckptreg.integrations import _weights
-from ckptreg.integrations._checkpointer import Held, TrainerCheckpointer, scores_among
+from ckptreg.integrations._checkpointer import StateHolder, TrainerCheckpointer, scores_among
 from ckptreg.integrations._options import Options
 from ckptreg.integrations.transformers import _limits, _loading
 from ckptreg.integrations.transformers._private import RunningTrainer
@@ -164,7 +164,7 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
     def _verified(self, source: str | None) -> str | None:
         """Check a checkpoint, or the newest, and give a local path to it."""
         options: Any = {"layout": _LAYOUT, "storage_options": self._options.storage_options}
-        with Checkpointer(self._directory, {"trainer": Held()}, **options) as reader:
+        with Checkpointer(self._directory, {"trainer": StateHolder()}, **options) as reader:
             resumed = reader.resume(source, skip=["trainer", "rng"])
         return str(resumed.path) if resumed.path else None
 

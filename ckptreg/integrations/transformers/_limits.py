@@ -11,7 +11,7 @@ from ckptreg._errors import PluginError, listing
 from ckptreg._formats.stored import map_leaves
 from ckptreg._policy.report import LoadReport
 from ckptreg._state.plain import Flattener
-from ckptreg.integrations._checkpointer import Held, TrainerCheckpointer
+from ckptreg.integrations._checkpointer import StateHolder, TrainerCheckpointer
 
 
 class ReadOnlyState:
@@ -21,7 +21,7 @@ class ReadOnlyState:
 
     def __init__(self) -> None:
         # With any state at all, plugins may store more than plain data.
-        self.objects = {"trainer": Held()}
+        self.objects = {"trainer": StateHolder()}
         self._shown: dict[str, Any] = {}
 
     def show(self, **objects: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from mmcv.runner import BaseRunner, EvalHook, Fp16OptimizerHook, Hook, LrUpdater
 from ckptreg.integrations._checkpointer import scores_among
 
 
-def averagers(runner: BaseRunner, after: Hook | None = None) -> list[Any]:
+def ema_hooks(runner: BaseRunner, after: Hook | None = None) -> list[Any]:
     """The EMA hooks: all, or those that get each event after another hook does.
 
     mmdetection's are not subclasses of mmcv's, but have the same attributes.
@@ -22,11 +22,11 @@ def averagers(runner: BaseRunner, after: Hook | None = None) -> list[Any]:
 
 def average_keys(runner: BaseRunner) -> set[str]:
     """The buffers of the model in which the EMA hooks keep their averages."""
-    return {key for hook in averagers(runner) for key in hook.param_ema_buffer.values()}
+    return {key for hook in ema_hooks(runner) for key in hook.param_ema_buffer.values()}
 
 
 def after_warm_start(runner: BaseRunner) -> None:
-    for hook in averagers(runner):
+    for hook in ema_hooks(runner):
         for name, buffer in hook.param_ema_buffer.items():
             hook.model_buffers[buffer].copy_(hook.model_parameters[name].detach())
 

@@ -24,7 +24,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
-def averages(runner: Runner) -> list[Any]:
+def ema_models(runner: Runner) -> list[Any]:
     """The averaged models of ``EMAHook``, of its subclasses and of its imitations."""
     found = (getattr(hook, "ema_model", None) for hook in runner.hooks)
     return [ema for ema in found if isinstance(ema, nn.Module) and hasattr(ema, "module")]
@@ -36,7 +36,7 @@ def show(runner: Runner, entries: dict[str, Any], load_average: Load) -> None:
         entries["meta"].pop("config", None)  # mmengine would run it as Python.
     versions = _torch_private.versions(entries.get("state_dict"))
     with ExitStack() as stack:
-        for ema in averages(runner):
+        for ema in ema_models(runner):
             # The copy was made before init_weights, so it lacks what the file does not fill.
             unwrapped(ema.module).load_state_dict(unwrapped(runner.model).state_dict())
             _Diversion(ema, versions, load_average).install(stack)
@@ -44,9 +44,9 @@ def show(runner: Runner, entries: dict[str, Any], load_average: Load) -> None:
 
 
 @contextmanager
-def averages_restored(runner: Runner, *, always: bool = False) -> Iterator[None]:
+def ema_models_restored(runner: Runner, *, always: bool = False) -> Iterator[None]:
     """Put the averaged models back after an error, since their hooks load them before any check."""
-    live = [value for ema in averages(runner) for value in ema.state_dict().values()]
+    live = [value for ema in ema_models(runner) for value in ema.state_dict().values()]
     copies = [(value, value.to("cpu", copy=True)) for value in live if hasattr(value, "copy_")]
     restore = True
     try:
