@@ -274,15 +274,16 @@ def test_a_frozen_layer_that_the_checkpoint_lacks_is_refused(tmp_path, model):
 
 
 def test_tied_weights_and_keys_that_are_not_saved_on_purpose_are_not_missed(tmp_path):
-    def model():
-        built = hf.BertForMaskedLM(hf.BertConfig(vocab_size=20, **SIZES))
-        built.register_buffer("made_anew", torch.zeros(1))
-        built._keys_to_ignore_on_save = {"made_anew"}
-        return built
+    class Model(hf.BertForMaskedLM):
+        _keys_to_ignore_on_save = ("made_anew",)
+
+        def __init__(self):
+            super().__init__(hf.BertConfig(vocab_size=20, **SIZES))
+            self.register_buffer("made_anew", torch.zeros(1))
 
     data = [{"input_ids": row, "labels": row} for row in TOKENS]
-    train(tmp_path, model=model, data=data, max_steps=2)
-    assert train(tmp_path, model=model, data=data, max_steps=4).witness.trained == [3, 4]
+    train(tmp_path, model=Model, data=data, max_steps=2)
+    assert train(tmp_path, model=Model, data=data, max_steps=4).witness.trained == [3, 4]
 
 
 class DropsOptimizer:
