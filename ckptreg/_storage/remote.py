@@ -38,25 +38,31 @@ T = TypeVar("T")
 _OLD = f"{TEMPORARY}old-"
 _OBJECT_STORES = {"s3", "gs", "az", "oss"}
 # These have one connection or one open file for all their work, which threads cannot share.
-_SINGLE_LANE = {"ftp", "sftp", "ssh", "zip", "tar", "blockcache", "filecache", "simplecache"}
+_ONE_CONNECTION = {"ftp", "sftp", "ssh"}
+_SINGLE_LANE = {*_ONE_CONNECTION, "zip", "tar", "blockcache", "filecache", "simplecache"}
 _ONE_COPY = 2**27  # S3 copies a file of up to this size with one request.
 # Each driver has its own names for what changes when a file is replaced.
-_VERSION = ("ETag", "etag", "generation", "last_modified", "mtime", "created", "size")
+_TIMES = ("last_modified", "mtime", "created", "modify")
+_VERSION = ("ETag", "etag", "generation", "unique", *_TIMES, "size")
 
 
 class RemoteStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url = scrub(url).rstrip("/")
         self._options = {**options, "url": url}
-        self._lease = Lease(self)
+        self._lease, self._another_store = Lease(self), partial(RemoteStore, url, options)
         try:
             driver = fsspec.get_filesystem_class(split_protocol(url)[0].rpartition("::")[2])
         except ImportError as error:
             raise ConfigError(f"{self._url} needs a package that is missing: {error}.") from error
         except ValueError as error:
             raise ConfigError(f"{self._url} is not a URL that fsspec knows: {error}.") from error
+        # fsspec would give all the stores that one thread makes for a server the same connection.
+        self._has_one_connection = split_protocol(url)[0] in _ONE_CONNECTION
+        own = {"skip_instance_cache": True} if self._has_one_connection else {}
+        self._connect = partial(url_to_fs, url, **{"use_listings_cache": False, **own, **options})
         with self._doing(f"connect with {driver.__name__} to", ""):
-            self._fs, root = url_to_fs(url, **{"use_listings_cache": False, **options})
+            self._fs, root = self._connect()
         self._root: str = root.rstrip("/")
         protocol = self._fs.protocol
         self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
@@ -95,6 +101,9 @@ class RemoteStore(Store):
             return {}
         paths = {entry["name"].strip("/"): entry for entry in found}
         paths.pop(self._path(folder).strip("/"), None)
+        # FTP lists a file as if it were a folder that holds a file of the same name.
+        if [*paths] == [f"{self._path(folder)}/{folder.rpartition('/')[2]}".strip("/")]:
+            paths = paths if self.is_folder(folder) else {}
         return {path.rpartition("/")[2]: entry for path, entry in paths.items()}
 
     def is_folder(self, name: str) -> bool:
@@ -171,6 +180,13 @@ class RemoteStore(Store):
 
     def claim(self, take_over: Callable[[], None] | None) -> None:
         is_new = not self._lease.is_held
+        if self._has_one_connection and is_new:
+            # A thread renews the lease, so the lease needs a connection of its own.
+            self._lease_store = self._another_store()
+            self._lease = Lease(self._lease_store)
+        if self._has_one_connection:  # Servers close one that is idle, as between two saves.
+            with self._doing("connect to", ""):
+                self._fs, _ = self._connect()
         self._lease.acquire(take_over is None, self.patience)
         for name in _half_replaced(self._listed("")) if is_new and self._renames else ():
             self.move_file(_old(name), name)

@@ -20,7 +20,8 @@ from support.clocks import skipped_sleeps
 from support.faults import BEST, LAST, Run, fork, outcome
 
 KINDS = ["disk", "memory"]
-KINDS += [pytest.param(kind, marks=pytest.mark.slow) for kind in ("hdfs", "s3", "gcs", "azure")]
+SLOW_KINDS = ["hdfs", "s3", "gcs", "azure", "ftp"]
+KINDS += [pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW_KINDS]
 
 
 @dataclass
@@ -48,6 +49,9 @@ def service(request, tmp_path_factory):
     elif request.param in ("gcs", "azure"):
         with getattr(emulators, request.param)(folder) as options:
             yield Place("gs://runs" if request.param == "gcs" else "az://runs", options)
+    elif request.param == "ftp":
+        with emulators.ftp(folder) as url:
+            yield Place(url, {"timeout": 10})
     elif request.param == "hdfs":
         from fsspec.implementations.arrow import ArrowFSWrapper
         from pyarrow import fs
@@ -171,6 +175,16 @@ def test_a_second_writer_is_refused_and_the_live_run_goes_on(place):
         save(first, model, 1)
     second.claim(None)
     second.release()
+
+
+def test_the_lease_is_renewed_while_files_are_being_written(place, monkeypatch):
+    monkeypatch.setenv("CKPTREG_LEASE_SECONDS", "0.3")
+    run, model = place.run(2**22, plugins=[LAST])
+    with run:
+        for step in range(3):
+            save(run, model, step)
+    assert place.visible() == ["latest.pth", "step_2.pth"]
+    assert place.run(2**22)[0].resume().step == 2
 
 
 def test_only_one_creates_a_file(place):

@@ -1,4 +1,4 @@
-"""Azure Blob Storage and Google Cloud Storage, each emulated by a process on loopback."""
+"""Azure Blob Storage, Google Cloud Storage and FTP, each served by a process on loopback."""
 
 import os
 import socket
@@ -55,6 +55,14 @@ def azure(folder):
         login = f"AccountName={account};AccountKey={key};BlobEndpoint={endpoint};"
         adlfs.AzureBlobFileSystem(connection_string=login).mkdir("runs")
         yield {"connection_string": login}
+
+
+@contextmanager
+def ftp(folder):
+    """Gives the URL of a real FTP server, on which anyone may write."""
+    command = [sys.executable, "-m", "pyftpdlib", "--write", "--interface", "127.0.0.1", "--port"]
+    with serving(command, cwd=folder) as (port, _):
+        yield f"ftp://127.0.0.1:{port}"
 
 
 @contextmanager
