@@ -168,11 +168,13 @@ class OptimizerLoad:
     def _load(self, undo: ExitStack) -> None:
         optimizer, name, file = self._unit.optimizer, self._name, self._file.name
         if has_torchs_form(self._before) and isinstance(old := moments_of(optimizer), dict):
-            # The load of `_before` casts the moments, and has none of ZeRO's. This comes after it.
+            # Undoing goes in reverse. The load of `_before` casts the moments, and has none of
+            # ZeRO's, so the old entries are then put back, and return from the host.
+            undo.callback(moments.move, moments.on_gpus(old))
             undo.callback(lambda entries: refill(moments_of(optimizer), entries), [*old.items()])
-        undo.callback(optimizer.load_state_dict, self._before)
+        undo.callback(optimizers.load, optimizer, self._before)
         with as_mismatch(name, file):
-            optimizer.load_state_dict(self._state)
+            optimizers.load(optimizer, self._state)
         # Moments follow their parameter into another dtype, where they may not fit.
         loaded, lost = moments_of(optimizer) or {}, None
         for parameter, given in self._alignment.moments.items():
@@ -234,15 +236,15 @@ class OptimizerLoad:
 def read_moments_onto_device(file: Opened, name: str, optimizer: Any) -> None:
     """Read an optimizer's moments straight onto its GPU, while the rest waits on the host.
 
-    This is done only if the optimizer will keep them as they are, so that the GPU holds no second
-    copy. That is known of torch's own optimizers, from 2.1 on, for their parameters' dtype.
+    The GPU must hold no second copy, so the optimizer must have no moments yet, and must keep these
+    as they are. That is known of torch's own optimizers, from 2.1 on, for their parameters' dtype.
     """
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
     stored = file.entry(name)[1]
     if not (is_torchs and isinstance(stored, Mapping)) or torch.__version__ < "2.1":
         return
     kinds = {(p.device, p.dtype) for group in optimizer.param_groups for p in group["params"]}
-    if len(kinds) != 1:
+    if len(kinds) != 1 or any(optimizer.state.values()):
         return
     ((device, dtype),) = kinds
     if overlaps(device):

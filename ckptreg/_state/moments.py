@@ -1,11 +1,15 @@
-"""Keep the dtype and memory format of an optimizer's moments: its state for one parameter."""
+"""Keep the dtype, memory format and device of moments: an optimizer's state for one parameter."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+
+from ckptreg._formats.stored import leaves, map_leaves
+from ckptreg._state.shards import is_sharded
 
 # torch's optimizers keep these in the shape and the dtype of their parameter.
 LIKE_PARAMETER = frozenset(
@@ -54,6 +58,32 @@ def laid_out_like(parameter: torch.Tensor, state: Any) -> Any:
 def _is_ordinary(value: Any) -> bool:
     plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     return plain and value.layout == torch.strided and not value.is_quantized
+
+
+def on_gpus(moments: Mapping[Any, Any]) -> dict[torch.Tensor, dict[Any, Any]]:
+    """Those entries of an optimizer's ``state`` that are on their parameter's GPU, or the like."""
+    return {
+        parameter: entry
+        for parameter, entry in moments.items()
+        if isinstance(parameter, torch.Tensor) and parameter.device.type not in ("cpu", "meta")
+        if isinstance(entry, dict)
+        if all(value.device == parameter.device for value in filter(_can_move, leaves(entry)))
+    }
+
+
+def move(entries: Mapping[torch.Tensor, dict[Any, Any]], device: str | None = None) -> None:
+    """Move moments, within their entries, to a device or else back to their parameter's."""
+    for parameter, entry in entries.items():
+        entry.update(map_leaves(entry, partial(_moved, device or parameter.device)))
+
+
+def _moved(device: str | torch.device, value: Any) -> Any:
+    return value.to(device) if _can_move(value) else value
+
+
+def _can_move(value: Any) -> bool:
+    """A scalar, such as the count of steps, stays on the device that the optimizer chose for it."""
+    return (type(value) is torch.Tensor or is_sharded(value)) and value.dim() > 0
 
 
 def undo_casts(parameter: torch.Tensor, given: Any, loaded: Any, old_dtype: Any) -> None:

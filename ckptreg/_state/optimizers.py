@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from ckptreg._errors import MismatchError, advice, listing, warn
 from ckptreg._formats.stored import leaves
-from ckptreg._state.moments import LIKE_PARAMETER, is_for_another_algorithm, laid_out_like
+from ckptreg._state import moments
 from ckptreg._state.revive import ABSENT, Reviver, is_tensor
-from ckptreg._state.shards import is_sharded
+from ckptreg._state.shards import is_sharded, sharded_like
 
 # A parameter's module in the state and its key there; None if no module in the state has it.
 Name = tuple[str, str] | None
@@ -49,6 +50,23 @@ def moments_of(optimizer: Any) -> Any:
     inner = innermost(optimizer)
     # ZeRO keeps this rank's share in another optimizer, which it calls `optim`.
     return getattr(getattr(inner, "optim", None), "state", getattr(inner, "state", None))
+
+
+def load(optimizer: Any, state: Any) -> None:
+    """Call ``load_state_dict`` with the live moments on the host, so that no GPU holds both sets.
+
+    That is done only where the moments are in an optimizer with torch's own ``load_state_dict``.
+    Other code may write into the live moments, or need them to stay views of one buffer.
+    """
+    inner = innermost(optimizer)
+    holder = getattr(inner, "optim", inner)
+    is_torchs = getattr(type(holder), "load_state_dict", None) is Optimizer.load_state_dict
+    old = moments.on_gpus(holder.state) if is_torchs else {}
+    try:
+        moments.move(old, "cpu")
+        optimizer.load_state_dict(state)
+    finally:  # Some are still in use after a failure, or if ZeRO was given no others for them.
+        moments.move({p: entry for p, entry in old.items() if holder.state.get(p) is entry})
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,7 +183,7 @@ class Alignment:
         """The state dict to load. ``described`` is what ``describe`` gave, if the file has that."""
         if not has_torchs_form(stored):
             raise self.mismatch("it is not an optimizer's state")
-        groups, moments = stored["param_groups"], stored["state"]
+        groups, entries = stored["param_groups"], stored["state"]
         sizes = [len(group["params"]) for group in groups]
         if described is None or [len(group) for group in described] != sizes:
             described = self._from_torch_names(groups) or [[(None, None)] * n for n in sizes]
@@ -177,12 +195,12 @@ class Alignment:
         found = self._paired(theirs, sizes)
         if [found.get(p) for group in self._groups for p in group["params"]] != theirs:
             self._check_order_is_free(stored)
-            self._check_none_is_lost(theirs, found.values(), moments)
+            self._check_none_is_lost(theirs, found.values(), entries)
         self.resized = len(self._groups) != len(groups)
         rest = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
         result: dict[str, Any] = self._reviver.revive(rest, live, (self._name,))
         numbers = {each.number for each in theirs}
-        shared = {key: value for key, value in moments.items() if key not in numbers}
+        shared = {key: value for key, value in entries.items() if key not in numbers}
         state = self._reviver.revive(shared, live["state"], (self._name, "state"))
         result.update(state=state, param_groups=[])
         for index, group in enumerate(self._groups):
@@ -193,8 +211,8 @@ class Alignment:
             self.regrouped |= any(origin != index for origin in origins)
             result["param_groups"].append(self._options(origins, groups, mine))
             for parameter, number in zip(group["params"], mine["params"], strict=True):
-                if (old := found.get(parameter)) and old.number in moments:
-                    state[number] = self._moments(parameter, old, moments[old.number])
+                if (old := found.get(parameter)) and old.number in entries:
+                    state[number] = self._moments(parameter, old, entries[old.number])
                     self.moments[parameter] = state[number]
         return result
 
@@ -299,17 +317,22 @@ class Alignment:
         path = (self._name, "state", old.number)
         if (shape := _shape(parameter)) is None:  # It is lazy, and takes its shape from this file.
             return self._reviver.revive(stored, ABSENT, path)
-        if is_for_another_algorithm(self._inner, stored):
+        if moments.is_for_another_algorithm(self._inner, stored):
             raise self.mismatch("it is another optimizer's")
         entries = stored if isinstance(stored, dict) else {}
         tensors = {key: tuple(value.shape) for key, value in entries.items() if is_tensor(value)}
-        like_parameter = [tensors[key] for key in LIKE_PARAMETER & tensors.keys()]
+        like_parameter = [tensors[key] for key in moments.LIKE_PARAMETER & tensors.keys()]
         shapes = like_parameter if old.shape is None else [tuple(old.shape)]
         if wrong := [other for other in shapes if other != shape and (other, shape) != ((1,), ())]:
             label = self._label(parameter)
             raise self.mismatch(f"{label!r} is {shape}, but its state is for {wrong[0]}")
-        twins = {key: parameter for key in tensors if key != "step" and is_sharded(parameter)}
-        return laid_out_like(parameter, self._reviver.revive(stored, twins or ABSENT, path))
+        if is_sharded(parameter) and entries:  # Like all moments, these wait on the host.
+            stored = entries | {
+                key: sharded_like(parameter, entries[key], self._reviver.reader, device="cpu")
+                for key in tensors
+                if key != "step" and tensors[key] == shape
+            }
+        return moments.laid_out_like(parameter, self._reviver.revive(stored, ABSENT, path))
 
     def _label(self, parameter: Any) -> str:
         name = self._names[parameter]

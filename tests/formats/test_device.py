@@ -74,6 +74,13 @@ def test_a_resume_ends_with_every_moment_in_place(simulated, tmp_path):
     assert simulated.training.done == 1  # It might have been using the moments' new memory.
 
 
+def test_moments_wait_on_the_host_if_the_optimizer_has_some(simulated, tmp_path):
+    saved(tmp_path, state := trained())
+    simulated.most_in_flight = 0
+    ckptreg.Checkpointer(tmp_path, state).resume()
+    assert simulated.most_in_flight == 0
+
+
 def test_a_damaged_moment_changes_nothing(simulated, tmp_path):
     path = saved(tmp_path, trained())
     data = bytearray(path.read_bytes())

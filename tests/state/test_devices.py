@@ -134,3 +134,45 @@ assert all(torch.equal(stored[key], value) for key, value in expected.items())
 @pytest.mark.slow
 def test_a_snapshot_keeps_tensors_apart_on_a_device_without_pointers(tmp_path):
     python(LAZY, tmp_path)
+
+
+MOMENTS = """
+import gc, sys, torch, torch._lazy.ts_backend, ckptreg
+torch._lazy.ts_backend.init()
+copies = []
+
+class Counted(torch.optim.SGD):
+    def __setstate__(self, state):  # torch calls this once it has made the new moments.
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        copies.append(sum(t.device.type == "lazy" and t.shape == (7,) for t in tensors))
+        super().__setstate__(state)
+
+class Picky:
+    refuses = False
+    def state_dict(self): return {"refused": not self.refuses}
+    def load_state_dict(self, state): assert not (self.refuses and state["refused"])
+
+def moment():
+    return optimizer.state[model.weight]["history"][0]
+
+model, picky = torch.nn.Linear(2, 2).to("lazy"), Picky()
+optimizer = Counted(model.parameters(), lr=0.1)
+optimizer.state[model.weight]["history"] = [torch.ones(7, device="lazy")]
+with ckptreg.Checkpointer(sys.argv[1], {"model": model, "opt": optimizer, "picky": picky}) as ckpt:
+    ckpt.save(0)
+    moment().add_(1)
+    picky.refuses = True
+    try:
+        ckpt.resume()
+    except ckptreg.MismatchError as error:
+        assert "'picky' refused" in str(error)
+    assert (moment().device.type, moment().tolist()) == ("lazy", [2] * 7)
+    picky.refuses = False
+    ckpt.resume()
+    assert (moment().device.type, moment().tolist()) == ("lazy", [1] * 7)
+assert copies == [1, 1, 1], copies  # The refused load, its undo, and the load that succeeds.
+"""
+
+
+def test_a_device_never_holds_the_old_moments_beside_the_stored_ones(tmp_path):
+    python(MOMENTS, tmp_path)  # torch's lazy device stands in for a GPU.

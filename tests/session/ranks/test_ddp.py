@@ -1,5 +1,6 @@
 """Several ranks with the same model: one writer, and one outcome for all."""
 
+import copy
 import errno
 import os
 import signal
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ckptreg
 from support import loops
 from support.ranks import on_ranks
+from support.reference import Attributes
 from support.runs import assert_same, fill, filled_with, names, snapshot, steps, train, training
 
 
@@ -155,6 +157,32 @@ def with_zero(rank, directory):
         ckpt.save(0)
     ckptreg.Checkpointer(directory, state).resume()
     return [train(each)["model"].state_dict() for each in (source, state)]
+
+
+class Picky(Attributes):
+    def load_state_dict(self, state):
+        assert state["size"] == self.size
+
+
+def refused_with_zero(rank, directory):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = DistributedDataParallel(training()["model"])
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
+    state = train({"model": model, "optimizer": optimizer, "picky": Picky(size=1)})
+    with ckptreg.Checkpointer(directory, state) as ckpt:
+        ckpt.save(0)
+        train(state)["picky"].size = 2
+        optimizer.param_groups[0]["lr"] = optimizer.optim.param_groups[0]["lr"] = 0.05
+        before = copy.deepcopy(optimizer.optim.state_dict())
+        with pytest.raises(ckptreg.MismatchError, match="'picky' refused"):
+            ckpt.resume()
+    return optimizer.optim.state_dict(), before
+
+
+def test_a_refused_resume_leaves_a_zero_optimizer_as_it_was(tmp_path):
+    for after, before in on_ranks(2, refused_with_zero, tmp_path):
+        assert_same(after, before)
 
 
 def test_a_zero_optimizer_carries_on_as_if_unbroken(tmp_path):
