@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptreg._errors import CheckpointError
-from ckptreg._formats.memory import memory_of
+from ckptreg._formats.memory import memory_of, size_of
 
 SLOT_SIZE = 2**23  # A power of two, to which torch would round a pinned allocation anyway.
 _SLOTS = 4
@@ -47,7 +47,7 @@ class PinnedRing:
         for block in blocks:
             if len(started) == _SLOTS:
                 yield _arrived(*started.popleft())
-            slot, size = next(self._slots), block.numel() * block.element_size()
+            slot, size = next(self._slots), size_of(block)
             self._copy(slot.buffer[:size].view(block.dtype).view(block.shape), block.detach(), slot)
             started.append((slot, size))
         while started:
@@ -79,4 +79,4 @@ class PinnedRing:
 
 def _arrived(slot: _Slot, size: int) -> memoryview:
     slot.copied.synchronize()
-    return memory_of(slot.buffer, size)
+    return memory_of(slot.buffer)[:size]

@@ -6,7 +6,6 @@ import codecs
 import copy
 import io
 import pickle
-import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -25,7 +24,7 @@ from ckptreg._formats.blob import Blob, LazyRecord, Record
 from ckptreg._formats.contents import NONSENSE, reading
 from ckptreg._formats.device import SLOT_SIZE, PinnedRing, overlaps
 from ckptreg._formats.limits import Budget, MalformedError
-from ckptreg._formats.memory import memory_of
+from ckptreg._formats.memory import is_dense, memory_of, size_of
 from ckptreg._formats.stored import ITEM_SIZES, TYPE_NAMES, Inert, StoredTensor, TorchValue
 from ckptreg._formats.tensors import TensorReader, memory_start
 
@@ -87,8 +86,7 @@ class Encoded:
         self._checksums: dict[str, int] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        small = {"data.pkl": self._pickle, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
-        records: list[Any] = [(name, len(data), [data]) for name, data in small.items()]
+        records: list[Any] = []
         with ExitStack() as rings:
             arriving = _arriving([data.source for data in self._data.values()], rings)
             for data in self._data.values():
@@ -98,7 +96,7 @@ class Encoded:
             if size := self._padding:
                 zeros = (bytes(min(_PIECE, size - start)) for start in range(0, size, _PIECE))
                 records.append(("padding", size, zeros))
-            yield from zip_frames.archive(records, self._checksums)
+            yield from zip_frames.archive(self._pickle, records, self._checksums)
 
     def checksum_of(self, tensor: torch.Tensor) -> int:
         """The same as the function of this name, for nothing if the tensor has been written."""
@@ -119,7 +117,7 @@ def _place_of(tensor: torch.Tensor) -> Any:
     """What two tensors have in common if they are written once, as tied weights are."""
     if in_memory_order(tensor) is None:
         return id(tensor)
-    return memory_start(tensor) or id(tensor), tensor.numel() * tensor.element_size()
+    return memory_start(tensor) or id(tensor), size_of(tensor)
 
 
 def _arriving(sources: list[Any], rings: ExitStack) -> dict[Any, Iterator[memoryview]]:
@@ -193,7 +191,7 @@ def pieces_of(source: torch.Tensor | Record) -> Iterator[Any]:
         with reading(source.blob.name):
             yield from source.chunks()
     elif source.is_contiguous() and source.device.type == "cpu":
-        yield from _cut(memory_of(source, source.numel() * source.element_size()))
+        yield from _cut(memory_of(source))
     else:
         for block in _blocks(source):
             yield from pieces_of(block.contiguous().cpu())
@@ -201,8 +199,7 @@ def pieces_of(source: torch.Tensor | Record) -> Iterator[Any]:
 
 def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views of a tensor's elements in order, each small enough to be copied by itself."""
-    size = tensor.numel() * tensor.element_size()
-    if size <= SLOT_SIZE:
+    if (size := size_of(tensor)) <= SLOT_SIZE:
         yield tensor
     elif len(tensor) == 1:
         yield from _blocks(tensor[0])
@@ -258,10 +255,10 @@ class _Pickler(pickle.Pickler):
             )
         if value.is_mkldnn:
             raise MalformedError("it has the mkldnn layout; to_dense() gives an ordinary tensor")
-        if value.layout != torch.strided or value.is_quantized or value.is_meta:
+        if value.is_meta or not is_dense(value):
             return value.detach().__reduce_ex__(2)
         ordered = in_memory_order(value)
-        size, start = value.numel() * value.element_size(), memory_start(value)
+        size, start = size_of(value), memory_start(value)
         if start is None and size and value.device.type == "cpu":
             raise MalformedError("a tensor in it has no memory, as when its storage was freed")
         if ordered is None:  # Only its own elements are written, not all of what it is a view of.

@@ -18,9 +18,19 @@ _STEP = 2**20
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-def memory_of(tensor: torch.Tensor, size: int) -> memoryview:
-    """The first bytes of a CPU tensor, in place and without numpy. Keep the tensor alive."""
-    if not size:
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a plain array of numbers, and neither sparse nor quantized."""
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def size_of(tensor: torch.Tensor) -> int:
+    """The bytes that a dense tensor's elements take. Any other counts as 0."""
+    return tensor.numel() * tensor.element_size() if is_dense(tensor) else 0
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a CPU tensor that has no gaps, in place and without numpy. Keep it alive."""
+    if not (size := size_of(tensor)):
         return memoryview(bytearray())
     return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
 

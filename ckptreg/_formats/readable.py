@@ -18,6 +18,7 @@ from ckptreg._formats import pickles
 from ckptreg._formats.blob import Record
 from ckptreg._formats.contents import no_collection
 from ckptreg._formats.limits import MAX_DEPTH, MAX_ENTRIES, Budget, LimitError, check_collisions
+from ckptreg._formats.memory import is_dense
 from ckptreg._formats.objects import Interpreter
 from ckptreg._formats.shared import Guard
 from ckptreg._formats.stored import Inert, Storage, StoredTensor, leaves
@@ -73,7 +74,7 @@ def _open(value: Any, members: list[Any]) -> bool:
     """Add what a value holds to ``members``. Gives False for one whose cost is not known."""
     kind = type(value)
     if kind is torch.Tensor:  # `_VALUES_EACH` covers the sizes and strides of six axes.
-        return value.layout == torch.strided and not value.is_quantized and value.dim() <= 6
+        return is_dense(value) and value.dim() <= 6
     if kind in _MAPPINGS or kind is set:
         check_collisions(value)
         members += value

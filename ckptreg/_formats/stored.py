@@ -138,6 +138,11 @@ class StoredTensor:
                 yield from part.storages()
 
 
+def dtype_of(tensor: Any) -> str:
+    """The name of a live or a stored tensor's dtype, such as ``"float32"``."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = accumulate((max(n, 1) for n in reversed(shape)), mul, initial=1)
     return tuple(strides)[-2::-1]
@@ -154,6 +159,17 @@ def leaves(data: Any) -> Iterator[Any]:
             pending.extend(reversed(value))
         else:
             yield value
+
+
+def find_with_paths(
+    data: Any, is_wanted: Callable[[Any], bool], path: tuple[Any, ...] = ()
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The wanted values in nested plain data, each after the keys that lead to it."""
+    if is_wanted(data):
+        yield path, data
+    elif isinstance(data, dict | list | tuple):
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from find_with_paths(value, is_wanted, (*path, key))
 
 
 def map_leaves(

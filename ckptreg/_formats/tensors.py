@@ -132,7 +132,7 @@ class TensorReader:
         storage, buffer = task
         record = storage.record
         self._pager.populate(buffer)
-        record.fill(memory_of(buffer, record.size))
+        record.fill(memory_of(buffer))
         if storage.big_endian != (sys.byteorder == "big"):
             width = ITEM_SIZES[storage.dtype] // (2 if "complex" in storage.dtype else 1)
             buffer = buffer.view(-1, width).flip(1).view(-1)

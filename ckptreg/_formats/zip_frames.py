@@ -8,6 +8,7 @@ frame being a function of its directory entry, no byte of a file can change unno
 from __future__ import annotations
 
 import struct
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -44,14 +45,17 @@ def seal(directory: bytes) -> bytes:
 
 
 def archive(
-    records: Iterable[tuple[str, int, Iterable[Any]]], checksums: dict[str, int]
+    pickled: bytes, records: Iterable[tuple[str, int, Iterable[Any]]], checksums: dict[str, int]
 ) -> Iterator[Any]:
-    """The bytes of a zip of (name, size, pieces). Each piece is used before the next is made.
+    """The bytes of a ``.pth`` that holds a pickle, and records given as (name, size, pieces).
 
-    Each record's CRC-32 is also put in ``checksums``, under its name.
+    Each piece is used before the next is made. Each record's CRC-32 is also put in ``checksums``,
+    under its name.
     """
+    small = {"data.pkl": pickled, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
+    first = [(name, len(data), [data]) for name, data in small.items()]
     offset, entries = 0, []
-    for text, size, pieces in records:
+    for text, size, pieces in [*first, *records]:
         name = b"archive/" + text.encode()
         header, crc = local_header(name, offset, size), 0
         yield header

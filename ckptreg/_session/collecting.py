@@ -13,12 +13,12 @@ import torch
 from ckptreg._errors import ConfigError, StorageError, logger, warn
 from ckptreg._formats import sharded
 from ckptreg._formats.encoding import EmptyBytes, Encoded, checksum_of, in_memory_order
-from ckptreg._formats.memory import memory_of
+from ckptreg._formats.memory import memory_of, size_of
 from ckptreg._formats.stored import map_leaves
 from ckptreg._run.draft import Draft
 from ckptreg._run.header import KEY, NEWEST_FORMAT
 from ckptreg._session import incremental
-from ckptreg._session.comparing import Content, Differences, Joined, Outline, size_of
+from ckptreg._session.comparing import Content, Differences, Joined, Outline
 from ckptreg._session.job import Job
 from ckptreg._session.merging import Key, Merger, Orders, Report
 from ckptreg._session.payload import Payload
@@ -191,11 +191,11 @@ class _Collection:
 def _packed(tensor: torch.Tensor) -> Any:
     """A tensor as bytes. torch's own pickle is slow, and has all the memory that a view is of."""
     tensor = tensor.cpu()
-    if not (size := size_of(tensor)):
+    if not size_of(tensor):
         return tensor.clone()  # It is empty, sparse or quantized.
     if in_memory_order(tensor) is None:
         tensor = tensor.contiguous()
-    return bytearray(memory_of(tensor, size)), tensor.dtype, tensor.shape, tensor.stride()
+    return bytearray(memory_of(tensor)), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _unpacked(packed: Any) -> torch.Tensor:

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from zlib_ng import zlib_ng
 
-from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order
-from ckptreg._formats.memory import memory_of
-from ckptreg._formats.stored import leaves
+from ckptreg._formats.encoding import EmptyBytes, Encoded, in_memory_order, pieces_of
+from ckptreg._formats.memory import is_dense, size_of
+from ckptreg._formats.stored import dtype_of, leaves
 from ckptreg._formats.tensors import memory_key
 from ckptreg._state.shards import LocalShard
 
@@ -32,8 +32,6 @@ Path = tuple[Any, ...]
 
 LARGE = 2**16  # Bytes. A smaller tensor costs more in bookkeeping than in reading.
 _SLOW_TO_READ = 2**22  # Bytes.
-_PIECE = 2**18  # Small enough to stay in the processor's cache for the second checksum.
-_STAGED = 2**21  # How many elements of a tensor are brought to the CPU at a time.
 
 
 @dataclass
@@ -204,10 +202,6 @@ def _can_wait(tensor: torch.Tensor) -> bool:
     return size_of(tensor) >= LARGE and tensor.is_floating_point() and not is_freed
 
 
-def size_of(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size() if _is_dense(tensor) else 0
-
-
 def digest_of(tensor: torch.Tensor) -> bytes:
     """A digest of every byte of a tensor.
 
@@ -222,23 +216,10 @@ def digest_of(tensor: torch.Tensor) -> bytes:
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[Any]:
-    ordered = in_memory_order(tensor) if _is_dense(tensor) else None
+    ordered = in_memory_order(tensor) if is_dense(tensor) else None
     if ordered is None or (tensor.device.type == "cpu" and not tensor.data_ptr()):
         yield from Encoded(tensor)  # This refuses a tensor whose memory has been freed.
         return
     if ordered is not tensor:  # The same bytes are other values under other strides.
         yield repr(tensor.stride()).encode()
-    staged = [ordered] if ordered.device.type == "cpu" else ordered.view(-1).split(_STAGED)
-    for part in staged:
-        on_cpu = part.cpu()
-        memory = memory_of(on_cpu, size_of(on_cpu))
-        for start in range(0, len(memory), _PIECE):
-            yield memory[start : start + _PIECE]
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized
-
-
-def dtype_of(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    yield from pieces_of(ordered.view(-1))  # Flat, so that it is cut alike on every device.

@@ -16,6 +16,7 @@ from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, NotFoundError
 from ckptreg._formats import sharded
 from ckptreg._formats.encoding import Encoded
+from ckptreg._formats.stored import find_with_paths
 from ckptreg._storage.store import Store
 
 # Where a tensor is in a folder: the part's name, and the offset and size within that.
@@ -61,19 +62,11 @@ def torch_metadata(entries: dict[str, Any]) -> bytes:
 
     tensors: dict[str, Any] = {}
     places = {}
-    for name, table in _tables(entries, ()):
-        chunks = []
+    for path, table in find_with_paths(entries, sharded.is_table):
+        name, chunks = ".".join(map(str, path)), []
         for start, shape, *place in table[sharded.TABLE]:
             chunks.append(dcp.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)))
             places[dcp.MetadataIndex(name, start)] = _torch_private.shard_location(*place)
         properties = dcp.TensorProperties(dtype=getattr(torch, table["dtype"]))
         tensors[name] = dcp.TensorStorageMetadata(properties, torch.Size(table["shape"]), chunks)
     return pickle.dumps(dcp.Metadata(tensors, storage_data=places))
-
-
-def _tables(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
-    if sharded.is_table(value):
-        yield ".".join(path), value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tables(item, (*path, str(key)))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import pickle
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -63,13 +62,7 @@ class _Manifest:
     """Plain data as the bytes of a ``.pth``."""
 
     def __init__(self, data: dict[str, Any]) -> None:
-        records = {
-            "data.pkl": pickle.dumps(data, protocol=2),
-            "byteorder": sys.byteorder.encode(),
-            "version": b"3\n",
-        }
-        entries = [(name, len(record), [record]) for name, record in records.items()]
-        self._bytes = b"".join(zip_frames.archive(entries, checksums={}))
+        self._bytes = b"".join(zip_frames.archive(pickle.dumps(data, protocol=2), [], {}))
         self.size_hint = len(self._bytes)
         try:
             detect.parse(Blob.of(self._bytes, "The manifest")).close()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ckptreg import _torch_private
+from ckptreg._formats.memory import is_dense, size_of
 from ckptreg._formats.stored import leaves, map_leaves
 from ckptreg._formats.tensors import memory_key
 from ckptreg._state.shards import LocalShard
@@ -33,7 +34,7 @@ class Snapshotter:
         tensors = {id(leaf): leaf for leaf in found if issubclass(type(leaf), torch.Tensor)}
         firsts: dict[Hashable, torch.Tensor] = {}
         tied_to = {key: firsts.setdefault(memory_key(t) or key, t) for key, t in tensors.items()}
-        dense = [t for t in firsts.values() if t.layout == torch.strided and not t.is_quantized]
+        dense = [*filter(is_dense, firsts.values())]
         on_cpu, on_cuda = [t for t in dense if t.is_cpu], [t for t in dense if t.is_cuda]
         self._prepare(on_cpu, on_cuda)
         copies = dict(zip(map(id, on_cpu + on_cuda), self._on_cpu + self._pinned, strict=True))
@@ -77,7 +78,7 @@ def packed_buffers(tensors: Sequence[torch.Tensor], *, pin_memory: bool) -> list
     take twice the state's size. A tensor that fills no slab well gets ordinary memory, to which
     copying is slower but just as right.
     """
-    sizes = [-(-t.numel() * t.element_size() // _ALIGNMENT) * _ALIGNMENT for t in tensors]
+    sizes = [-(-size_of(t) // _ALIGNMENT) * _ALIGNMENT for t in tensors]
     left = sorted((i for i, size in enumerate(sizes) if size), key=lambda i: -sizes[i])
     buffers: dict[int, torch.Tensor] = {}
     while left:

@@ -11,7 +11,7 @@ import torch
 
 from ckptreg import _torch_private
 from ckptreg._errors import ConfigError, suggestion, warn
-from ckptreg._formats.stored import StoredTensor, map_leaves
+from ckptreg._formats.stored import StoredTensor, dtype_of, map_leaves
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.report import LoadReport
 from ckptreg._policy.reversing import reversed_plugins
@@ -29,7 +29,6 @@ from ckptreg.tools._inspect import inert_classes
 from ckptreg.tools._output import OutputFile, names_a_folder
 from ckptreg.tools._streaming import Preparer, is_dense
 from ckptreg.tools._swap import Swap
-from ckptreg.tools._tensors import dtype_of
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from ckptreg._formats.stored import map_leaves
+from ckptreg._formats.stored import dtype_of, map_leaves
 from ckptreg._policy.matching import propose
 from ckptreg._policy.registry import Plugins
 from ckptreg._policy.specs import PluginSpec
@@ -17,7 +17,7 @@ from ckptreg._session.opened import open_weights
 from ckptreg._state.objects import without_lazy
 from ckptreg._storage.sources import Source, StorageOptions
 from ckptreg.tools._folders import warn_if_shard
-from ckptreg.tools._tensors import StreamingReader, dense, dtype_of, wide_chunks
+from ckptreg.tools._tensors import StreamingReader, dense, wide_chunks
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,9 @@ from ckptreg._formats.stored import (
     StoredTensor,
     TorchValue,
     contiguous_strides,
+    dtype_of,
 )
-from ckptreg.tools._tensors import StreamingReader, dtype_of, place_in_file
+from ckptreg.tools._tensors import StreamingReader, place_in_file
 
 _PIECE = 2**18  # Elements that are cast at a time.
 
@@ -100,7 +101,7 @@ class Preparer:
         tensor = self.reader.load(value).detach().resolve_conj().resolve_neg()
         for part in tensor.reshape(-1).split(_PIECE):
             piece = _cast(part.cpu(), dtype, key, self._name).contiguous()
-            yield bytes(memory_of(piece, piece.numel() * piece.element_size()))
+            yield bytes(memory_of(piece))
 
 
 def _fills_its_record(tensor: StoredTensor) -> bool:

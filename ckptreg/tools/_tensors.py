@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ckptreg._formats.contents import Contents
-from ckptreg._formats.stored import StoredTensor
+from ckptreg._formats.stored import StoredTensor, find_with_paths
 from ckptreg._formats.tensors import TensorReader
 from ckptreg._run.header import KEY
 
@@ -47,27 +47,15 @@ def wide_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     return (chunk.to(wide) for chunk in dense(tensor).reshape(-1).split(_CHUNK))
 
 
-def dtype_of(tensor: StoredTensor | torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def non_finite(contents: Contents) -> dict[str, int]:
     """How many NaN and Inf values each tensor has, for those that have any."""
     stream, counts = StreamingReader(contents.name), {}
-    for path, stored in _tensors(contents.data, ()):
-        # Lightning's callbacks start their best scores at infinity.
-        if path[:1] == ("callbacks",) and not stored.shape:
+    for path, stored in find_with_paths(contents.data, lambda v: isinstance(v, StoredTensor)):
+        # The header is no training state. Lightning's callbacks start their bests at infinity.
+        if path[:1] == (KEY,) or (path[:1] == ("callbacks",) and not stored.shape):
             continue
         if "float" in stored.dtype or "complex" in stored.dtype:
             chunks = wide_chunks(stream.load(stored))
             if count := sum(int((~chunk.isfinite()).sum()) for chunk in chunks):
                 counts[".".join(map(str, path))] = count
     return counts
-
-
-def _tensors(data: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], StoredTensor]]:
-    if isinstance(data, StoredTensor):
-        yield path, data
-    elif isinstance(data, dict | list | tuple) and path != (KEY,):
-        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _tensors(value, (*path, key))
