@@ -16,6 +16,7 @@ from ckptreg._run.position import lineage_of
 from ckptreg._session.opened import Opened
 from ckptreg._session.optimizer_load import OptimizerLoad
 from ckptreg._state import divergence, rng, schedules
+from ckptreg._state.backup import StateBackup
 from ckptreg._state.casts import check_casts
 from ckptreg._state.edits import Choice
 from ckptreg._state.live import LiveState, parameter_names
@@ -109,7 +110,7 @@ class Restoration(Transaction):
             return None
         file, is_plugin = self.file, name in self._state.plugins
         stored = file.header.plugins.get(name) if is_plugin and file.header else file.entry(name)[1]
-        live = copy_of(value.state_dict())
+        live = copy_of(value.state_dict(), lambda tensor: tensor)  # They are only looked at.
         if stored is None and (is_plugin or _is_empty(live)):
             self.plan.skip(name, "not in the file")
         elif stored is None:
@@ -132,9 +133,15 @@ class Restoration(Transaction):
                 warn(f"{name!r} is skipped, but shares parameters with a module that is loaded.")
 
     def add_object(self, name: str, value: Any, stored: Any) -> None:
-        before = copy_of(value.state_dict())
-        self.add(name, self.file.name, partial(_load_now, value), stored, before)
-        self.steps.append(lambda _: check_casts(stored, value.state_dict(), name, self.file.name))
+        backup, load = StateBackup(value.state_dict()), partial(_load_now, value)
+
+        def attempt(undo: ExitStack) -> None:
+            undo.callback(backup.restore, load)
+            with as_mismatch(name, self.file.name):
+                load(stored)
+            check_casts(stored, value.state_dict(), name, self.file.name)
+
+        self.steps.append(attempt)
 
     def add_optimizers_and_schedulers(self, settings: Choice) -> None:
         file, state, plan = self.file, self._state, self.plan

@@ -1,9 +1,10 @@
-"""A copy of a module as it is, for undoing a load that ran the module's own code."""
+"""A copy of a module or another object as it is, for undoing a load that ran its own code."""
 
 from __future__ import annotations
 
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
@@ -11,14 +12,16 @@ from typing import Any
 import torch
 
 from ckptreg import _torch_private
+from ckptreg._formats.memory import size_of
 from ckptreg._formats.stored import map_leaves
 from ckptreg._formats.tensors import memory_key
 from ckptreg._state.casts import same, without_subclass
-from ckptreg._state.objects import is_wrapper_tensor, refill
+from ckptreg._state.objects import cloned, copy_of, is_wrapper_tensor, refill
 from ckptreg._state.shards import local
 from ckptreg._state.wrappers import Unwrapped
 
 _CONTAINERS = frozenset([dict, OrderedDict, defaultdict, Counter, list, set, deque, tuple])
+_WORTH_MOVING = 2**16  # Bytes. A smaller tensor takes no room to speak of on a GPU.
 
 
 class Backup:
@@ -96,6 +99,35 @@ class Backup:
             if not same(view, values):
                 with torch.inference_mode() if view.is_inference() else nullcontext():
                     view.copy_(values)
+
+
+class StateBackup:
+    """An object's state dict. Its large tensors are not copied on their GPU, but to the CPU."""
+
+    def __init__(self, state: Any) -> None:
+        self._values: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._state = copy_of(state, self._copy)
+
+    def restore(self, load: Callable[[Any], object]) -> None:
+        """Give the object its old tensors with their old values. No GPU memory is needed."""
+        self._put_back()
+        load(self._state)
+        self._put_back()  # The load may have cleared a tensor before it copied from that same one.
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_inference()
+        is_large = is_plain and size_of(tensor) >= _WORTH_MOVING and tensor.is_contiguous()
+        if not is_large or tensor.is_cpu or tensor.is_meta:
+            return cloned(tensor)
+        view = tensor.detach()  # It keeps this memory, even if the tensor is given other memory.
+        self._values.append((view, view.to("cpu")))
+        if type(tensor) is torch.nn.Parameter:
+            return torch.nn.Parameter(view, tensor.requires_grad)
+        return view.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+    def _put_back(self) -> None:
+        for view, values in self._values:
+            view.copy_(values)
 
 
 def _has_changed(container: Any, items: list[Any]) -> bool:

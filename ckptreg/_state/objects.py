@@ -16,7 +16,7 @@ import sys
 import sysconfig
 import types
 from collections import ChainMap, UserDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -156,17 +156,21 @@ def convert(kind: Any, value: Any, twin: Any, attributes: Mapping[str, Any]) -> 
     return result
 
 
-def copy_of(state: Any) -> Any:
+def cloned(tensor: torch.Tensor) -> torch.Tensor:
+    return copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
+
+
+def copy_of(state: Any, copy_tensor: Callable[[torch.Tensor], torch.Tensor] = cloned) -> Any:
     """A copy of a state dict that a load into its object cannot change."""
     if type(state) in (list, tuple):
-        return type(state)(map(copy_of, state))
+        return type(state)(copy_of(value, copy_tensor) for value in state)
     if isinstance(state, dict):
         result = copy.copy(state)
         for key, value in state.items():
-            result[key] = copy_of(value)
+            result[key] = copy_of(value, copy_tensor)
         return result
     if isinstance(state, torch.Tensor):
-        return copy.deepcopy(state) if state.is_leaf else state.detach().clone()
+        return copy_tensor(state)
     return copy.copy(state) if hasattr(state, "__array__") or hasattr(state, "pop") else state
 
 

@@ -176,3 +176,55 @@ assert copies == [1, 1, 1], copies  # The refused load, its undo, and the load t
 
 def test_a_device_never_holds_the_old_moments_beside_the_stored_ones(tmp_path):
     python(MOMENTS, tmp_path)  # torch's lazy device stands in for a GPU.
+
+
+AVERAGE = """
+import sys, torch, torch._lazy.ts_backend, ckptreg
+from torch.overrides import TorchFunctionMode
+torch._lazy.ts_backend.init()
+
+class Average:
+    def __init__(self, load): self.values, self.load = torch.ones(2**15).to("lazy"), load
+    def state_dict(self): return {"values": self.values}
+    def load_state_dict(self, state): self.load(self, state["values"])
+
+class Picky:
+    refuses = False
+    def state_dict(self): return {"refused": not self.refuses}
+    def load_state_dict(self, state): assert not (self.refuses and state["refused"])
+
+class Copies(TorchFunctionMode):
+    count = 0
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function.__name__ in ("to", "clone", "__deepcopy__") and result is not args[0]:
+            self.count += result.device.type == "lazy" and result.numel() == 2**15
+        return result
+
+loads = {
+    "keeps": lambda self, values: setattr(self, "values", values),
+    "copies": lambda self, values: self.values.copy_(values),
+    "clears": lambda self, values: self.values.zero_().add_(values),
+}
+for name, load in loads.items():
+    average, picky = Average(load), Picky()
+    state = {"model": torch.nn.Linear(2, 2), "average": average, "picky": picky}
+    with ckptreg.Checkpointer(f"{sys.argv[1]}/{name}", state) as ckpt:
+        ckpt.save(0)
+        average.values.add_(1)
+        picky.refuses = True
+        with Copies() as copies:
+            try:
+                ckpt.resume()
+            except ckptreg.MismatchError as error:
+                assert "'picky' refused" in str(error)
+        assert copies.count == 1, (name, copies.count)  # Only the stored values.
+        assert (average.values.device.type, {*average.values.tolist()}) == ("lazy", {2}), name
+        picky.refuses = False
+        ckpt.resume()
+        assert (average.values.device.type, {*average.values.tolist()}) == ("lazy", {1}), name
+"""
+
+
+def test_an_objects_undo_takes_no_room_on_its_device(tmp_path):
+    python(AVERAGE, tmp_path)
