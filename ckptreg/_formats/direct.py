@@ -91,15 +91,22 @@ def reader(fd: int, usual: ReadSome, threads: int, cleanup: ExitStack) -> ReadSo
 
 
 def _may_be_cached(fd: int, size: int) -> bool:
-    """False if one of a few bytes from all over the file would have to come from the drive."""
-    try:
-        with tolerating(*REFUSED):
-            for offset in range(size // _SAMPLES // 2, size, size // _SAMPLES):
-                os.preadv(fd, [bytearray(1)], offset, getattr(os, "RWF_NOWAIT", 0))
-    except BlockingIOError:
-        return False
+    """False if one of a few pages from all over the file would have to come from the drive.
+
+    Linux calls every page cached if the file is one that this user may not change.
+    """
+    page, mincore, answer = mmap.PAGESIZE, ctypes.CDLL(None).mincore, ctypes.c_ubyte(1)
+    with tolerating(errno.ENODEV, errno.EMFILE, errno.ENOMEM):  # Then it cannot be mapped.
+        for number in range(1, _SAMPLES + 1):
+            offset = size * number // (_SAMPLES + 1) // page * page
+            # The page is mapped only to ask about it, and is never touched.
+            with mmap.mmap(fd, page, access=mmap.ACCESS_COPY, offset=offset) as mapped:
+                start = ctypes.c_void_p(_address(mapped))
+                mincore(start, ctypes.c_size_t(page), ctypes.byref(answer))
+            if not answer.value & 1:
+                return False
     return True
 
 
-def _address(view: memoryview) -> int:
+def _address(view: memoryview | mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
