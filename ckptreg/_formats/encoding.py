@@ -190,7 +190,7 @@ def pieces_of(source: torch.Tensor | Record) -> Iterator[Any]:
     if isinstance(source, Record):
         with reading(source.blob.name):
             yield from source.chunks()
-    elif source.is_contiguous() and source.device.type == "cpu":
+    elif source.is_cpu and source.is_contiguous():
         yield from _cut(memory_of(source))
     else:
         for block in _blocks(source):

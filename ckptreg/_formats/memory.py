@@ -55,9 +55,9 @@ class Pager:
         self._turns = count(1)
 
     def populate(self, buffer: torch.Tensor) -> None:
-        if len(buffer) >= 2 * _HUGE_PAGE:  # Wherever it starts, a whole huge page lies within it.
+        if buffer.numel() >= 2 * _HUGE_PAGE:  # Wherever it starts, it holds a whole huge page.
             self._populate_timed(buffer)
-        elif len(buffer) >= _WORTH_POPULATING:
+        elif buffer.numel() >= _WORTH_POPULATING:
             _advise(buffer, _POPULATE_WRITE)
 
     def _populate_timed(self, buffer: torch.Tensor) -> None:

@@ -6,7 +6,7 @@ sentinels and counters, and one that matters to training spoils the parameters w
 
 from __future__ import annotations
 
-import math
+import cmath
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -124,12 +124,12 @@ def _has_diverged(tensor: torch.Tensor, nonfinite: int) -> bool:
     return bool(local(tensor).isnan().any()) or nonfinite == local(tensor).numel() > 1
 
 
-@torch.no_grad()
 def _count_nonfinite(tensor: torch.Tensor) -> int:
     if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0
     if is_wrapper_tensor(tensor):
         return 0  # Packed or quantized in its own way, so that these operations may not exist.
+    tensor = tensor.detach()
     if tensor.layout != torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
     if not tensor.numel() or "float4" in str(tensor.dtype):  # That type has no NaN or infinity.
@@ -146,5 +146,5 @@ def _surely_finite(tensor: torch.Tensor) -> bool:
     if tensor.dtype == torch.float16:  # Its sums overflow all the time.
         in_one_pass = torch.__version__ >= "2.5"  # Old releases lack that for float16 on a CPU.
         bounds = tensor.aminmax() if in_one_pass else (tensor.amin(), tensor.amax())
-        return all(math.isfinite(bound) for bound in bounds)
-    return bool(tensor.sum().isfinite())
+        return all(cmath.isfinite(bound.item()) for bound in bounds)
+    return cmath.isfinite(tensor.sum().item())
