@@ -23,7 +23,7 @@ from ckptreg._state.edits.notes import Unit
 from ckptreg._state.edits.records import Record, Table, options_of
 from ckptreg._state.edits.replay import Replay
 from ckptreg._state.live import LiveState
-from ckptreg._state.objects import copy_of, refill, torch_dtype
+from ckptreg._state.objects import copy_of, torch_dtype
 from ckptreg._state.optimizers import Alignment, Naming, has_torchs_form, moments_of
 from ckptreg._state.revive import ABSENT, is_tensor
 from ckptreg._state.transaction import Transaction, as_mismatch
@@ -73,7 +73,7 @@ class OptimizerLoad:
         self._alignment = Alignment(name, unit.optimizer, naming, file.reviver, strict=strict)
         self._before = zero.own_state(unit.optimizer) if resumed else None
         self._state: Any = None
-        if has_torchs_form(self._before):  # It needs no copy, since a load replaces the moments.
+        if has_torchs_form(self._before):  # Its undo copies only what it has to.
             parameters = file.described.get("parameters", {}).get(name)
             self._state = self._alignment.aligned(stored, parameters, self._before)
         elif resumed:
@@ -167,12 +167,7 @@ class OptimizerLoad:
 
     def _load(self, undo: ExitStack) -> None:
         optimizer, name, file = self._unit.optimizer, self._name, self._file.name
-        if has_torchs_form(self._before) and isinstance(old := moments_of(optimizer), dict):
-            # Undoing goes in reverse. The load of `_before` casts the moments, and has none of
-            # ZeRO's, so the old entries are then put back, and return from the host.
-            undo.callback(moments.move, moments.on_gpus(old))
-            undo.callback(lambda entries: refill(moments_of(optimizer), entries), [*old.items()])
-        undo.callback(optimizers.load, optimizer, self._before)
+        optimizers.undo_load_with(undo, optimizer, self._before)
         with as_mismatch(name, file):
             optimizers.load(optimizer, self._state)
         # Moments follow their parameter into another dtype, where they may not fit.

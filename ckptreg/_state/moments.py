@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
 from ckptreg._formats.stored import leaves, map_leaves
-from ckptreg._state.shards import is_sharded
+from ckptreg._state.casts import same
+from ckptreg._state.shards import is_sharded, local
 
 # torch's optimizers keep these in the shape and the dtype of their parameter.
 LIKE_PARAMETER = frozenset(
@@ -84,6 +86,26 @@ def _moved(device: str | torch.device, value: Any) -> Any:
 def _can_move(value: Any) -> bool:
     """A scalar, such as the count of steps, stays on the device that the optimizer chose for it."""
     return (type(value) is torch.Tensor or is_sharded(value)) and value.dim() > 0
+
+
+def undo_writes_with(undo: ExitStack, entries: Any) -> None:
+    """Have ``undo`` give these moments the values that they have now, from a copy on the host."""
+    tensors = (local(leaf.detach()) for leaf in leaves(entries) if torch.is_tensor(leaf))
+    for tensor in filter(_is_ordinary, tensors):
+        if not tensor.is_meta:
+            undo.callback(_write_back, tensor, tensor.to("cpu", copy=True))
+
+
+def _write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if not same(tensor, values):  # One that was left alone may not be writable.
+        tensor.copy_(values)
+
+
+def undo_all_casts(old: Mapping[Any, Any], loaded: Mapping[Any, Any]) -> None:
+    """``undo_casts`` for an optimizer that has just loaded its own ``old`` moments."""
+    for parameter, entry in old.items():
+        if isinstance(parameter, torch.Tensor):
+            undo_casts(parameter, entry, loaded.get(parameter), parameter.dtype)
 
 
 def undo_casts(parameter: torch.Tensor, given: Any, loaded: Any, old_dtype: Any) -> None:

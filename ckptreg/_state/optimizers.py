@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
 from ckptreg._errors import MismatchError, advice, listing, warn
-from ckptreg._formats.stored import leaves
+from ckptreg._formats.stored import leaves, map_leaves
 from ckptreg._state import moments
+from ckptreg._state.objects import refill
 from ckptreg._state.revive import ABSENT, Reviver, is_tensor
 from ckptreg._state.shards import is_sharded, sharded_like
 
@@ -58,15 +60,50 @@ def load(optimizer: Any, state: Any) -> None:
     That is done only where the moments are in an optimizer with torch's own ``load_state_dict``.
     Other code may write into the live moments, or need them to stay views of one buffer.
     """
-    inner = innermost(optimizer)
-    holder = getattr(inner, "optim", inner)
-    is_torchs = getattr(type(holder), "load_state_dict", None) is Optimizer.load_state_dict
-    old = moments.on_gpus(holder.state) if is_torchs else {}
+    holder = _holder(optimizer)
+    old = moments.on_gpus(holder.state) if _has_torchs(holder, "load_state_dict") else {}
     try:
         moments.move(old, "cpu")
         optimizer.load_state_dict(state)
+    except BaseException as error:
+        # Its frames hold the new moments that were made so far, and the old ones need that room.
+        traceback.clear_frames(error.__traceback__)
+        raise
     finally:  # Some are still in use after a failure, or if ZeRO was given no others for them.
         moments.move({p: entry for p, entry in old.items() if holder.state.get(p) is entry})
+
+
+def undo_load_with(undo: ExitStack, optimizer: Any, before: Any) -> None:
+    """Have ``undo``, which runs in reverse, go back to the live state dict, ``before``."""
+    holder, live = _holder(optimizer), moments_of(optimizer)
+    old = dict(live) if has_torchs_form(before) and isinstance(live, dict) else None
+    is_zero, replaces = holder is not innermost(optimizer), _has_torchs(holder, "load_state_dict")
+    if old is not None and (is_zero or (replaces and _has_torchs(holder, "__setstate__"))):
+        # The load of `before` casts the moments, and has none of ZeRO's, so the old entries are
+        # then put back, and return from the host.
+        undo.callback(moments.move, moments.on_gpus(old))
+        undo.callback(lambda: refill(moments_of(optimizer), [*old.items()]))
+    elif old is not None:
+        # The optimizer's own code may refer to the moments that it loads, so those have to stay.
+        undo.callback(lambda: moments.undo_all_casts(old, moments_of(optimizer)))
+    if replaces or not has_torchs_form(before):
+        undo.callback(load, optimizer, before)
+    else:  # That code may also write into the live entries and tensors, which `before` shares.
+        entries = {key: map_leaves(entry, lambda v: v) for key, entry in before["state"].items()}
+        undo.callback(load, optimizer, {**before, "state": entries})
+        moments.undo_writes_with(undo, entries)
+
+
+def _holder(optimizer: Any) -> Any:
+    """The optimizer that has the moments. ZeRO has another inside."""
+    inner = innermost(optimizer)
+    return getattr(inner, "optim", inner)
+
+
+def _has_torchs(holder: Any, method: str) -> bool:
+    """Whether an optimizer has this method from one of torch's own optimizers."""
+    owner = next((kind for kind in type(holder).__mro__ if method in vars(kind)), None)
+    return owner is not None and owner.__module__.startswith("torch.optim")
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -178,6 +178,52 @@ def test_a_device_never_holds_the_old_moments_beside_the_stored_ones(tmp_path):
     python(MOMENTS, tmp_path)  # torch's lazy device stands in for a GPU.
 
 
+INTERRUPTED = """
+import gc, sys, torch, torch._lazy.ts_backend, ckptreg
+from torch.overrides import TorchFunctionMode
+torch._lazy.ts_backend.init()
+
+class SmallDevice(TorchFunctionMode):
+    "It has room for three moments, and the move of a given number fails."
+    def __init__(self, number, error): self.left, self.error = number, error
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function.__name__ == "to" and result is not args[0] and result.shape == (7,):
+            self.left -= 1
+            if self.left == 0:
+                raise self.error()
+            tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+            if sum(t.device.type == "lazy" and t.shape == (7,) for t in tensors) > 3:
+                raise MemoryError()
+        return result
+
+def moments():
+    return [entry["history"] for entry in optimizer.state.values()]
+
+model = torch.nn.ParameterList(torch.ones(2) for _ in range(3)).to("lazy")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for parameter in model:
+    optimizer.state[parameter]["history"] = torch.ones(7).to("lazy")
+with ckptreg.Checkpointer(sys.argv[1], {"model": model, "opt": optimizer}) as ckpt:
+    ckpt.save(0)
+    [moment.add_(1).shape for moment in moments()]
+    for error in (KeyboardInterrupt, MemoryError):
+        for number in range(1, 7):  # Three old moments go to the host, and three new ones leave it.
+            try:
+                with SmallDevice(number, error):
+                    ckpt.resume()
+            except (KeyboardInterrupt, ckptreg.MismatchError):
+                found = [(moment.device.type, moment.tolist()) for moment in moments()]
+                assert found == [("lazy", [2] * 7)] * 3, (error, number, found)
+            else:
+                raise AssertionError(number)
+"""
+
+
+def test_a_load_that_fails_halfway_leaves_room_for_the_old_moments(tmp_path):
+    python(INTERRUPTED, tmp_path)
+
+
 AVERAGE = """
 import sys, torch, torch._lazy.ts_backend, ckptreg
 from torch.overrides import TorchFunctionMode

@@ -211,3 +211,65 @@ def test_a_file_that_lacks_such_a_parameter_says_so(tmp_path):
     torch.save(snapshot(tempered(3.0)[0]), tmp_path / "step_0.pth")
     with pytest.warns(ckptreg.CheckpointWarning, match="in no module of the state"):
         resume(tmp_path, tempered(1.0)[0])
+
+
+class Flat(optim.Optimizer):
+    """Its moments are views of one buffer, which is all that a step writes to."""
+
+    def __init__(self, parameters, dtype):
+        super().__init__(parameters, {"lr": 1.0})
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].update(count=0, other=torch.zeros(2, dtype=dtype))
+            self.state[parameter]["moment"] = torch.zeros_like(parameter)
+        self.pack()
+
+    def pack(self):
+        entries = list(self.state.values())
+        self.flat = torch.cat([entry["moment"].flatten() for entry in entries])
+        views = self.flat.split([entry["moment"].numel() for entry in entries])
+        for entry, view in zip(entries, views, strict=True):
+            entry["moment"] = view.view_as(entry["moment"])
+
+    def step(self):
+        self.flat += 1
+        for entry in self.state.values():
+            entry["count"] += 1
+            entry["other"] += 0.1
+
+
+class PacksAfterLoading(Flat):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.pack()
+
+
+class PacksInSetState(Flat):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.pack()
+
+
+class LoadsInPlace(Flat):
+    def load_state_dict(self, state):
+        for entry, stored in zip(self.state.values(), state["state"].values(), strict=True):
+            entry["count"] = stored["count"]
+            entry["moment"].copy_(stored["moment"])
+            entry["other"].copy_(stored["other"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", [PacksAfterLoading, PacksInSetState, LoadsInPlace])
+def test_an_optimizer_with_loading_code_trains_on_after_a_refused_resume(kind, dtype, tmp_path):
+    class Picky(Attributes):
+        def load_state_dict(self, state):
+            assert state["size"] == 1
+
+    model = network()
+    optimizer, unbroken = (kind(model.parameters(), dtype) for _ in range(2))
+    save(tmp_path, {"model": model, "optimizer": optimizer, "picky": Picky(size=2)})
+    optimizer.step()
+    with pytest.raises(ckptreg.MismatchError, match="'picky' refused"):
+        resume(tmp_path, {"model": model, "optimizer": optimizer, "picky": Picky(size=1)})
+    for each in (optimizer, unbroken, unbroken):
+        each.step()
+    assert_same(optimizer.state_dict(), unbroken.state_dict())
