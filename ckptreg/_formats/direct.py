@@ -80,7 +80,7 @@ def reader(fd: int, usual: ReadSome, threads: int, cleanup: ExitStack) -> ReadSo
         finally:
             idle.put(buffer)
 
-    with tolerating(*REFUSED, errno.ENOENT, errno.EACCES):
+    with tolerating(*REFUSED, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EMFILE):
         # Not by its name, which may be another file's by now.
         second = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
         cleanup.callback(os.close, second)

@@ -109,7 +109,8 @@ class Opened(Mapping[str, Any]):
         """Read and verify every tensor but the sharded ones, of which a rank needs only its own."""
         reader = self.reviver.reader
         if world_size() == 1:  # Several ranks on one machine share one read through the cache.
-            self.contents.blob.expect_one_pass()
+            with reading(self.name):
+                self.contents.blob.expect_one_pass()
         # Rank 0 verifies the whole file, so another rank reads only what it is going to use.
         wanted = self.entries if self._rank and not translator else self.data
         reader.load([leaf for leaf in leaves(wanted) if not _is_sharded(leaf)])

@@ -14,6 +14,7 @@ from support.runs import assert_same, snapshot
 pytestmark = [
     pytest.mark.disk,
     pytest.mark.skipif(sys.platform != "linux", reason="direct I/O is used on Linux"),
+    pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="it cannot tell what is cached"),
 ]
 
 LARGE = 2**26
@@ -123,3 +124,24 @@ def test_a_failing_drive_is_not_taken_for_damage(saved, direct_reads):
     direct_reads.fault = fail
     with pytest.raises(ckptreg.StorageError, match="Input/output"):
         resumed(saved[0])
+
+
+def test_a_drive_that_fails_at_the_first_direct_read_is_a_storage_error(saved, direct_reads):
+    def fail():
+        raise OSError(errno.EIO, "Input/output error")
+
+    direct_reads.fault = fail
+    with pytest.raises(ckptreg.StorageError, match="Input/output"):
+        resumed(saved[0])
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.EPERM])
+def test_a_file_that_cannot_be_opened_twice_is_read_through_the_cache(code, saved, monkeypatch):
+    def open_once(path, *args, **options):
+        if str(path).startswith("/proc/self/fd/"):
+            raise OSError(code, os.strerror(code))
+        return real(path, *args, **options)
+
+    real = os.open
+    monkeypatch.setattr(os, "open", open_once)
+    assert_same(resumed(saved[0]), saved[1])
