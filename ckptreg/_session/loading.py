@@ -138,7 +138,7 @@ def load_module(
     registry = Plugins(plugins)
     with open_weights(source, storage_options, name) as file:
         weights = file.weights(key=key)
-        entry = next((name for name, value in file.entries.items() if value is weights), None)
+        entry = file.name_of(weights)
         load = ModuleLoad(model, weights, file.reviver, registry, requirements, entry=entry)
         load.check(dry_run=dry_run)
     transaction = Transaction({"model": load}, accept)

@@ -176,7 +176,12 @@ class Opened(Mapping[str, Any]):
     ) -> Remapped:
         """The main weights, or those under ``key``, without wrappers and after the plugins."""
         weights, plugins = self.weights(key=key), plugins or Plugins()
-        return Remapped(weights, self.reviver, target or {}, plugins, purpose, spill=spill)
+        target, entry = target or {}, self.name_of(weights)
+        return Remapped(weights, self.reviver, target, plugins, purpose, entry=entry, spill=spill)
+
+    def name_of(self, weights: Mapping[str, Any]) -> str | None:
+        """The entry that these weights are. The notes on converted values go by its name."""
+        return next((name for name, value in self.entries.items() if value is weights), None)
 
     def entry(self, name: str) -> tuple[str, Any]:
         """The key and value for a name in the state, by the ways in which people spell it."""

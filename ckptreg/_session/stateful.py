@@ -89,8 +89,9 @@ def warm_start(job: Job, request: Request, sources: Mapping[str, Source]) -> Loa
         for name, source in sources.items():
             with open_weights(source, job.storage_options, layout=policy.layout) as file:
                 weights = file.weights(name, keys.get(name) if isinstance(keys, Mapping) else keys)
+                entry = file.name_of(weights)
                 load = transaction.modules[name] = ModuleLoad(
-                    modules[name], weights, file.reviver, policy.plugins, requirements, name
+                    modules[name], weights, file.reviver, policy.plugins, requirements, name, entry
                 )
                 load.check()
 

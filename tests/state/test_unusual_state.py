@@ -255,6 +255,28 @@ def test_each_module_warm_starts_from_its_own_entry(tmp_path):
     assert filled_with({"model": state["painter"]}) == 1
 
 
+class Remembering(nn.Linear):
+    def __init__(self, memory=None):
+        super().__init__(1, 1)
+        self.memory = memory
+
+    def get_extra_state(self):
+        return self.memory
+
+    def set_extra_state(self, memory):
+        self.memory = memory
+
+
+def test_weights_under_another_name_come_back_with_their_own_types(tmp_path):
+    window = collections.deque([2], maxlen=3)
+    path = save(tmp_path / "old", {"model": Remembering([1]), "ema": Remembering(window)})
+    state = {"model": Remembering(), "ema": Remembering()}
+    keys = {"model": "ema", "ema": "model"}
+    resume(tmp_path / "new", state, init_from=dict.fromkeys(state, path), init_key=keys)
+    assert (state["model"].memory, state["ema"].memory) == (window, [1])
+    assert ckptreg.read_weights(path, key="ema")[0]["_extra_state"] == window
+
+
 def test_a_nested_ema_copy_is_not_taken_for_the_main_weights():
     with pytest.raises(ckptreg.ConfigError, match="'generator', 'ema.model'"):
         ckptreg.load_weights(network(), {"generator": weights(1), "ema": {"model": weights(2)}})
