@@ -63,7 +63,9 @@ class Inbox:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._taken_in: set[str] = set()  # Messages that count already, but could not be deleted.
-        self._successors: dict[str, str | None] = {}  # For a fingerprint, the save that took over.
+        # For a step and a fingerprint, the save that took over. Other steps' files may have the
+        # same fingerprint, since that of another program's file is only its size.
+        self._successors: dict[tuple[int | None, str | None], str | None] = {}
 
     def read(self) -> dict[str, Message]:
         """The messages that wait, by their names in the run directory, oldest first."""
@@ -71,10 +73,9 @@ class Inbox:
         for name in sorted({f"{INBOX}/{name}" for name in _names(store, INBOX)} - self._taken_in):
             try:
                 sent = json.loads(store.read(name))
-                save = self._successors.get(sent["save"], sent["save"])
-                messages[name] = Message(
-                    int(sent["step"]), save, scores_of(sent["scores"]), sent["pinned"]
-                )
+                step = int(sent["step"])
+                save = self._successors.get((step, sent["save"]), sent["save"])
+                messages[name] = Message(step, save, scores_of(sent["scores"]), sent["pinned"])
             except NotFoundError:
                 continue  # The writer has just taken it in.
             except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
@@ -86,8 +87,8 @@ class Inbox:
 
         Those in ``counted`` are in the new file already, and must not undo its own scores.
         """
-        self._successors = {file.fingerprint: new.id for file in old}
-        self._taken_in.update(name for name, m in counted.items() if m.save in self._successors)
+        self._successors = {(file.step, file.fingerprint): new.id for file in old}
+        self._taken_in.update(n for n, m in counted.items() if (m.step, m.save) in self._successors)
 
     def delete(self, names: Iterable[str]) -> None:
         """Delete messages that have been taken in. One that cannot be deleted fails no save."""

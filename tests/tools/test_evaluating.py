@@ -161,6 +161,19 @@ def test_a_score_and_a_pin_count_while_their_step_is_saved_again(background, tmp
         assert steps(ckpt) == [1, 2]
 
 
+def test_saving_a_step_again_leaves_other_steps_their_scores_and_pins(tmp_path):
+    state = {"model": small()["model"]}
+    for step in range(3):  # Another program's files have no id, and are all of one size.
+        torch.save({"model": state["model"].state_dict()}, tmp_path / f"step_{step}.pth")
+    with ckptreg.Checkpointer(tmp_path, state, plugins=[faults.LAST]) as ckpt:
+        ckpt.resume(), ckpt.adopt([2]), ckpt.save(2), ckpt.adopt([0, 1])
+        assert ckptreg.record_metrics(tmp_path, 1, {"score": 0.9})
+        tools.pin(tmp_path, 1)
+        ckpt.save(3)
+        assert steps(ckpt) == [1, 3]
+        assert ckpt.history.at(1).metrics == {"score": 0.9}
+
+
 def test_a_score_that_a_rollback_drops_is_in_the_log(tmp_path, caplog):
     with Run(tmp_path) as run:
         run.save(0), run.save(1)
