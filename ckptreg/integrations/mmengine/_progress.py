@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -54,6 +55,8 @@ def _replay_scores(runner: Runner) -> None:
     """An ``EarlyStoppingHook`` saves nothing, so it is shown the resumed hub's scores again."""
     loop = runner.train_loop
     for hook in early_stoppers(runner):
+        # It may have seen a `val()` of the resumed weights, which no earlier score would beat.
+        hook.wait_count, hook.best_score = 0, -math.inf if hook.rule == "greater" else math.inf
         log, stops = runner.message_hub.log_scalars.get(f"val/{hook.monitor}"), loop.stop_training
         for score in log.data[0].tolist() if log else ():
             loop.stop_training = stops  # The run went on after the earlier scores.

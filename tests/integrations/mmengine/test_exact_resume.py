@@ -89,6 +89,18 @@ def test_early_stopping_keeps_its_count(tmp_path, hook, by_epoch, after):
     assert train(tmp_path, hook, epochs=6, **options).witness.iterations == []
 
 
+def test_a_validation_before_the_resume_does_not_stop_a_run_that_improves(tmp_path):
+    stopping = {"type": "EarlyStoppingHook", "monitor": "s/acc", "rule": "greater", "patience": 2}
+    scores = {"type": "Scripted", "acc": [0.1, 0.3, 0.5, 0.7]}
+    options = {"custom_hooks": [stopping], "val_evaluator": scores, "resume": True}
+    interrupt(tmp_path, after=13, **options)
+    runner = build(tmp_path, **options)
+    runner.message_hub.update_info("iter", 11)  # For the score of the weights that it evaluates.
+    assert runner.val() == {"s/acc": 0.5}
+    runner.train()
+    assert runner.iter == 16
+
+
 def test_a_validation_that_was_cut_off_is_repeated(tmp_path):
     hook = {"save_best": "s/acc"}
     with pytest.raises(Stopped):
