@@ -49,10 +49,14 @@ def finish_load(
         converted = {k: v for k, v in twin.state_dict().items() if k not in outcome["missing_keys"]}
         keys = {*converted, *outcome["unexpected_keys"]}
     if missed := _differences(keys, model):
+        on_purpose = (
+            " If the run leaves these keys out on purpose, list them in the model's "
+            "_keys_to_ignore_on_save."
+        )
         raise MismatchError(
             f"{folder} and the model differ in {listing(sorted(missed), 3)}, so the Trainer has "
             "loaded only a part of it. Build the model as that run did, or start anew with "
-            "init_from."
+            f"init_from.{on_purpose if missed.isdisjoint(keys) else ''}"
         )
     if converted:
         bare.load_state_dict(converted, strict=False)

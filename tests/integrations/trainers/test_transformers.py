@@ -273,6 +273,26 @@ def test_a_frozen_layer_that_the_checkpoint_lacks_is_refused(tmp_path, model):
         train(tmp_path, model=grown, max_steps=4)
 
 
+def test_a_model_that_saves_only_its_trained_part_is_told_how_to_resume(tmp_path):
+    class Model(hf.BertForMaskedLM):
+        def __init__(self):
+            super().__init__(hf.BertConfig(vocab_size=20, **SIZES))
+            self.bert.encoder.requires_grad_(False)
+
+        def save_pretrained(self, folder, state_dict=None, **options):
+            trained = {k: v for k, v in self.state_dict().items() if ".encoder." not in k}
+            super().save_pretrained(folder, state_dict=trained, **options)
+
+    class Declared(Model):
+        _keys_to_ignore_on_save = tuple(k for k in Model().state_dict() if ".encoder." in k)
+
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    train(tmp_path, model=Model, data=data, max_steps=2)
+    with pytest.raises(ckptreg.MismatchError, match="_keys_to_ignore_on_save"):
+        train(tmp_path, model=Model, data=data, max_steps=4)
+    assert train(tmp_path, model=Declared, data=data, max_steps=4).witness.trained == [3, 4]
+
+
 def test_tied_weights_and_keys_that_are_not_saved_on_purpose_are_not_missed(tmp_path):
     class Model(hf.BertForMaskedLM):
         _keys_to_ignore_on_save = ("made_anew",)
