@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ckptreg import Checkpoint, Checkpointer, Layout, PluginError, Track
+from ckptreg._run import finding
 from ckptreg._run.directory import Directory
 from ckptreg._session.incremental import note_start
 from ckptreg._session.opened import open_weights
@@ -104,7 +105,16 @@ class TrainerCheckpointer(Checkpointer):
     def resume_with_trainer(
         self, source: Source, *, skip: Collection[str], pin: bool, verified: bool = False
     ) -> Resumed:
-        """Resume for a callback, from the checkpoint that its trainer was given and applies."""
+        """Resume for a callback, from the checkpoint that its trainer was given and applies.
+
+        The run's newest is never pinned, since a trainer is given that by path at every requeue.
+        """
+
+        def is_newest() -> bool:
+            file, history = finding.named(self.run, source), self.run.history
+            return bool(file and history and file.step == history[-1].step)
+
+        pin = pin and not self._job.on_rank_zero("resume.is_newest", is_newest)
         resumed = self._resume(Request(source, skip=skip, pin=pin, verified=verified))
         if resumed.step is not None and resumed.next_step != resumed.step + 1:
             raise PluginError(

@@ -172,11 +172,8 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
         """The Trainer has loaded its state from ``path``. The plugins' and the run's follow."""
         ckpt, is_newest = self.checkpointer, path == self._newest
         source = f"{ckpt.directory}/{os.path.basename(path)}" if is_newest else path
-        # `resume_from_checkpoint=True` also arrives as a path, and must not pin at every requeue.
-        last = ckpt.history[-1].path if ckpt.history else None
-        is_last = is_newest or (last and os.path.realpath(last) == os.path.realpath(path))
         resumed = ckpt.resume_with_trainer(
-            source, skip=["rng"], pin=not is_last, verified=is_newest
+            source, skip=["rng"], pin=not is_newest, verified=is_newest
         )
         _limits.refuse_skips(resumed.report)
         refuse_remapping = partial(_limits.refuse_remapping, ckpt, model)

@@ -69,13 +69,15 @@ class Net(pl.LightningModule):
         ]
 
 
-def fit(directory, options=None, *, net=None, seed=0, loader=None, callbacks=(), **trainer):
+def fit(
+    directory, options=None, *, net=None, seed=0, loader=None, callbacks=(), path=None, **trainer
+):
     torch.manual_seed(seed)
     model = Net(**net or {})
     ours = [LightningCallback(directory, **options or {})] if directory else []
     trainer = {"max_epochs": 4, "accelerator": "cpu", **QUIET, **trainer}
     trainer = pl.Trainer(callbacks=[*ours, *callbacks], **trainer)
-    path = ours[0].resume_path() if ours else None
+    path = path or (ours[0].resume_path() if ours else None)
     loader = loader or DataLoader(DATA, 4, shuffle=True)
     trainer.fit(model, loader, DataLoader(DATA, 16), ckpt_path=path)
     return trainer
@@ -276,6 +278,18 @@ def test_other_saves_go_where_they_are_told_and_loggers_hear_of_ours(tmp_path):
     trainer.save_checkpoint(tmp_path / "final.ckpt")
     assert heard == [["epoch_1.ckpt"], ["epoch_1.ckpt", "epoch_2.ckpt"]]
     assert "ckptreg" not in torch.load(tmp_path / "final.ckpt")
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+@pytest.mark.parametrize(
+    ("name", "kept"), [("last.ckpt", [4]), ("epoch_2.ckpt", [4]), ("epoch_1.ckpt", [1, 4])]
+)
+@pytest.mark.filterwarnings("ignore:A rollback")
+def test_a_path_is_pinned_unless_it_is_the_runs_newest(tmp_path, scheme, name, kept):
+    run = f"{scheme}{tmp_path}"
+    fit(run, max_epochs=2)
+    fit(run, {"plugins": [LAST]}, path=f"{run}/{name}")
+    assert [checkpoint.step for checkpoint in tools.ls(run).checkpoints] == kept
 
 
 def test_a_run_at_a_url(tmp_path):
