@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pydoc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,7 +14,7 @@ from ckptreg._session.preemption import Cadence
 from ckptreg._storage.sources import Source, StorageOptions
 
 _KINDS: dict[str, tuple[Any, str]] = {
-    "plugins": (list | tuple, "a list"),
+    "plugins": (MutableSequence | tuple, "a list"),  # Hydra's lists are not of the type list.
     "init_from": (str | os.PathLike | None, "a path or a URL"),
     "init_key": (str | None, "an entry's name"),
     "resume": (bool | str | os.PathLike | None, "True, False, a path or a URL"),

@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -146,6 +147,11 @@ def test_a_run_by_epoch_stops_within_one_if_its_loader_has_a_state(tmp_path, mak
     resumed = fit(tmp_path, options, seed=2, loader=make_loader(), **shared)
     assert resumed.lightning_module.trained == [5, 5, 6, 6]
     assert_same(outcome(resumed), outcome(straight))
+
+
+def test_plugins_may_be_a_list_from_a_hydra_config(tmp_path):
+    fit(tmp_path, {"plugins": OmegaConf.create([LAST])}, max_epochs=2)
+    assert names(tmp_path) == ["epoch_2.ckpt", "last.ckpt"]
 
 
 def test_the_clock_calls_for_saves(tmp_path):
