@@ -136,6 +136,7 @@ class Training:
 
     def repeat_lost_validation(self) -> None:
         if self._owes_validation:
+            self._owes_validation = False
             _progress.validate_again(self._runner)
 
     def _continue_announcing(self, step: int, resumed: ckptreg.Resumed) -> None:
