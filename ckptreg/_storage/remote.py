@@ -10,6 +10,7 @@ import inspect
 import io
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -37,8 +38,9 @@ T = TypeVar("T")
 # one is in place, it is listed and read under its own name. After that it is a leftover.
 _OLD = f"{TEMPORARY}old-"
 _OBJECT_STORES = {"s3", "gs", "az", "oss"}
+_SSH = {"sftp", "ssh"}
 # These have one connection or one open file for all their work, which threads cannot share.
-_ONE_CONNECTION = {"ftp", "sftp", "ssh"}
+_ONE_CONNECTION = {"ftp", *_SSH}
 _SINGLE_LANE = {*_ONE_CONNECTION, "zip", "tar", "blockcache", "filecache", "simplecache"}
 _ONE_COPY = 2**27  # S3 copies a file of up to this size with one request.
 # Each driver has its own names for what changes when a file is replaced.
@@ -60,9 +62,14 @@ class RemoteStore(Store):
         # fsspec would give all the stores that one thread makes for a server the same connection.
         self._has_one_connection = split_protocol(url)[0] in _ONE_CONNECTION
         own = {"skip_instance_cache": True} if self._has_one_connection else {}
-        self._connect = partial(url_to_fs, url, **{"use_listings_cache": False, **own, **options})
+        self._is_ssh = split_protocol(url)[0] in _SSH
+        if not self._is_ssh:  # That driver caches no listings, and gives all options to paramiko.
+            own["use_listings_cache"] = False
+        self._connect = partial(url_to_fs, url, **{**own, **options})
         with self._doing(f"connect with {driver.__name__} to", ""):
             self._fs, root = self._connect()
+        if self._is_ssh:  # Nothing else ends the connection. A last save may still need it at exit.
+            weakref.finalize(self._fs, self._fs.client.close).atexit = False
         self._root: str = root.rstrip("/")
         protocol = self._fs.protocol
         self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
@@ -184,7 +191,7 @@ class RemoteStore(Store):
             # A thread renews the lease, so the lease needs a connection of its own.
             self._lease_store = self._another_store()
             self._lease = Lease(self._lease_store)
-        if self._has_one_connection:  # Servers close one that is idle, as between two saves.
+        if self._has_one_connection and not self._is_ssh:  # FTP servers close one that is idle.
             with self._doing("connect to", ""):
                 self._fs, _ = self._connect()
         self._lease.acquire(take_over is None, self.patience)

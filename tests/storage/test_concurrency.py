@@ -1,11 +1,13 @@
 """Requests to a store: few, several at once, and within a budget."""
 
+import gc
 import io
 import random
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -200,3 +202,32 @@ def test_the_parts_of_an_upload_to_s3_go_out_together(s3, monkeypatch):
     ckptreg.write(data := many_tensors(), "s3://runs/parts/x.pth", storage_options=s3.options)
     assert traffic.most_in_flight >= 3
     assert_same(torch.load(io.BytesIO(store.read("x.pth")), weights_only=True), data)
+
+
+def test_connections_over_ssh_are_few_and_are_closed():
+    connections = set()
+
+    class LikeSftp(MemoryFileSystem):
+        """Like fsspec's driver, it takes no option for caching, and never closes its client."""
+
+        protocol, store, pseudo_dirs = ("sftp", "ssh"), {}, [""]
+
+        def __init__(self):
+            super().__init__()
+            connections.add(token := object())
+            self.client = SimpleNamespace(close=lambda: connections.remove(token))
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("ssh://"))
+
+    fsspec.register_implementation("ssh", LikeSftp, clobber=True)
+    with ckptreg.Checkpointer("ssh://host/run", {"model": torch.nn.Linear(2, 2)}) as ckpt:
+        for step in range(3):
+            path = ckpt.save(step).path
+        assert len(connections) == 2  # The lease has one of its own.
+    ckptreg.load_weights(torch.nn.Linear(2, 2), path)
+    LikeSftp.store.clear()  # Files in memory refer to their driver.
+    del ckpt
+    gc.collect()
+    assert not connections
