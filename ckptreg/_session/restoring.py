@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ckptreg._errors import MismatchError, advice, listing, logger, suggestion, warn
@@ -133,13 +132,14 @@ class Restoration(Transaction):
                 warn(f"{name!r} is skipped, but shares parameters with a module that is loaded.")
 
     def add_object(self, name: str, value: Any, stored: Any) -> None:
-        backup, load = StateBackup(value.state_dict()), partial(_load_now, value)
+        backup, waiting = StateBackup(value.state_dict()), [stored]
 
         def attempt(undo: ExitStack) -> None:
-            undo.callback(backup.restore, load)
+            state = waiting.pop()  # So that it is freed, and an undo has its room on a GPU.
+            undo.callback(lambda: _load_now(value, backup.state()))
             with as_mismatch(name, self.file.name):
-                load(stored)
-            check_casts(stored, value.state_dict(), name, self.file.name)
+                _load_now(value, state)
+            check_casts(state, value.state_dict(), name, self.file.name)
 
         self.steps.append(attempt)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
@@ -102,32 +101,23 @@ class Backup:
 
 
 class StateBackup:
-    """An object's state dict. Its large tensors are not copied on their GPU, but to the CPU."""
+    """A copy of an object's state dict. Large tensors from a GPU wait on the CPU."""
 
     def __init__(self, state: Any) -> None:
-        self._values: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._devices: dict[int, torch.device] = {}  # By the id of each copy that waits.
         self._state = copy_of(state, self._copy)
 
-    def restore(self, load: Callable[[Any], object]) -> None:
-        """Give the object its old tensors with their old values. No GPU memory is needed."""
-        self._put_back()
-        load(self._state)
-        self._put_back()  # The load may have cleared a tensor before it copied from that same one.
+    def state(self) -> Any:
+        """The state dict as it was, with each tensor on its own device."""
+        devices = self._devices
+        return copy_of(self._state, lambda t: t.to(devices[id(t)]) if id(t) in devices else t)
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_inference()
-        is_large = is_plain and size_of(tensor) >= _WORTH_MOVING and tensor.is_contiguous()
-        if not is_large or tensor.is_cpu or tensor.is_meta:
+        is_plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_meta)
+        if not is_plain or tensor.is_cpu or size_of(tensor) < _WORTH_MOVING:
             return cloned(tensor)
-        view = tensor.detach()  # It keeps this memory, even if the tensor is given other memory.
-        self._values.append((view, view.to("cpu")))
-        if type(tensor) is torch.nn.Parameter:
-            return torch.nn.Parameter(view, tensor.requires_grad)
-        return view.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf)
-
-    def _put_back(self) -> None:
-        for view, values in self._values:
-            view.copy_(values)
+        self._devices[id(on_cpu := tensor.cpu())] = tensor.device
+        return on_cpu
 
 
 def _has_changed(container: Any, items: list[Any]) -> bool:

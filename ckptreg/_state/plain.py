@@ -84,7 +84,7 @@ class Flattener:
             return value
         if kind is int and value.bit_length() < _MAX_BITS:
             return value
-        if issubclass(kind, torch.Tensor):
+        if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if len(path) > _MAX_DEPTH:
             raise _unstorable(path[:4], "it contains itself, or is nested too deep")

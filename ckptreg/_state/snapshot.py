@@ -31,7 +31,7 @@ class Snapshotter:
     def take(self, data: Any) -> Any:
         """A copy of nested data with its tensors on the CPU. Tied tensors stay tied."""
         found = (leaf.values if type(leaf) is LocalShard else leaf for leaf in leaves(data))
-        tensors = {id(leaf): leaf for leaf in found if issubclass(type(leaf), torch.Tensor)}
+        tensors = {id(leaf): leaf for leaf in found if isinstance(leaf, torch.Tensor)}
         firsts: dict[Hashable, torch.Tensor] = {}
         tied_to = {key: firsts.setdefault(memory_key(t) or key, t) for key, t in tensors.items()}
         dense = [*filter(is_dense, firsts.values())]

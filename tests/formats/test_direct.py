@@ -14,7 +14,6 @@ from support.runs import assert_same, snapshot
 pytestmark = [
     pytest.mark.disk,
     pytest.mark.skipif(sys.platform != "linux", reason="direct I/O is used on Linux"),
-    pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="it cannot tell what is cached"),
 ]
 
 LARGE = 2**26

@@ -250,7 +250,7 @@ class Copies(TorchFunctionMode):
 loads = {
     "keeps": lambda self, values: setattr(self, "values", values),
     "copies": lambda self, values: self.values.copy_(values),
-    "clears": lambda self, values: self.values.zero_().add_(values),
+    "clears": lambda self, values: setattr(self, "values", self.values.zero_() + values),
 }
 for name, load in loads.items():
     average, picky = Average(load), Picky()
@@ -259,18 +259,18 @@ for name, load in loads.items():
         ckpt.save(0)
         average.values.add_(1)
         picky.refuses = True
-        with Copies() as copies:
-            try:
-                ckpt.resume()
-            except ckptreg.MismatchError as error:
-                assert "'picky' refused" in str(error)
-        assert copies.count == 1, (name, copies.count)  # Only the stored values.
+        try:
+            ckpt.resume()
+        except ckptreg.MismatchError as error:
+            assert "'picky' refused" in str(error)
         assert (average.values.device.type, {*average.values.tolist()}) == ("lazy", {2}), name
         picky.refuses = False
-        ckpt.resume()
+        with Copies() as copies:
+            ckpt.resume()
+        assert copies.count == 1, (name, copies.count)  # Only the stored values.
         assert (average.values.device.type, {*average.values.tolist()}) == ("lazy", {1}), name
 """
 
 
-def test_an_objects_undo_takes_no_room_on_its_device(tmp_path):
+def test_an_objects_backup_waits_on_the_cpu(tmp_path):
     python(AVERAGE, tmp_path)
