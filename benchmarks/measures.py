@@ -77,7 +77,14 @@ def synced_save(gigabytes: float, folder: Path, rounds: int) -> Figures:
         "torch DCP": lambda turn: dcp.save(flat_tensors(state), checkpoint_id=turn),
         "raw write, direct": raw,
     }
-    return race(contenders, folder, rounds)
+    # A disk's speed varies by more than these two differ, so they get more rounds.
+    close = {name: contenders[name] for name in ("ckptreg", "raw write, direct")}
+    beside_raw = race(close, folder, 3 * rounds if gigabytes < 1 else rounds)
+    del contenders["raw write, direct"]
+    return race(contenders, folder, rounds) | {
+        "ckptreg, beside raw": beside_raw["ckptreg"],
+        "raw write, direct": beside_raw["raw write, direct"],
+    }
 
 
 def stall(gigabytes: float, folder: Path, rounds: int) -> Figures:

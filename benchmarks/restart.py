@@ -97,26 +97,20 @@ def restarts(
         fsync(paths["safetensors"])
     del state, ckpt
     context, seconds = multiprocessing.get_context("spawn"), {name: [] for name in names}
-    # Processes import torch and build their models side by side, and are then timed one by one.
-    at_once = len(names) if gigabytes < 1 else 1
+    # One process at a time. If they started together, each but the first would get the memory that
+    # the one before had just freed, which a virtual machine hands out several times faster.
     for run in range(RUNS):
-        order = random.Random(run).sample(names, len(names))
-        for first in range(0, len(order), at_once):
-            started = {}
-            for name in order[first : first + at_once]:
-                ours, theirs = context.Pipe()
-                arguments = (name, paths[name], gigabytes, device, theirs)
-                (process := context.Process(target=one_restart, args=arguments)).start()
-                theirs.close()
-                started[name] = (process, ours)
-            for _, pipe in started.values():
-                pipe.recv()
-            for name, (process, pipe) in started.items():
-                set_cached(paths[name], cached=cached)
-                pipe.send("go")
-                seconds[name].append(pipe.recv())
-                process.join()
-                assert process.exitcode == 0
+        for name in random.Random(run).sample(names, len(names)):
+            ours, theirs = context.Pipe()
+            arguments = (name, paths[name], gigabytes, device, theirs)
+            (process := context.Process(target=one_restart, args=arguments)).start()
+            theirs.close()
+            ours.recv()
+            set_cached(paths[name], cached=cached)
+            ours.send("go")
+            seconds[name].append(ours.recv())
+            process.join()
+            assert process.exitcode == 0
     return seconds
 
 

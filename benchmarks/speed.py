@@ -38,7 +38,11 @@ SIZED = [
         "cold_restart", "Verified restart, from disk, to the best peer", "ratio: most", None, 0.6
     ),
     Target(
-        "synced_save", "Synced save, to a raw direct write", "ckptreg", "raw write, direct", 1.25
+        "synced_save",
+        "Synced save, to a raw direct write",
+        "ckptreg, beside raw",
+        "raw write, direct",
+        1.25,
     ),
     Target("synced_save", "The same, to safetensors with fsync", "ckptreg", "safetensors", 0.75),
     Target(
