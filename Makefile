@@ -73,10 +73,12 @@ lint: .venv/ready
 	$(BIN)/lint-imports --no-logo
 
 # torch brings its own dependencies, which differ by platform. All else is pinned in full.
+# yapf, which mmengine imports, writes a cache at its first import. Two test workers would race on it.
 .venv/ready: pyproject.toml requirements/torch.txt requirements/dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements/torch.txt
 	$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt -e .
+	$(BIN)/python -c "import yapf"
 	touch $@
 
 # A layer over .venv, which saves a second torch. Its own packages hide those of the same name.
