@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ckptreg._formats.memory import is_dense
 from ckptreg._formats.stored import leaves, map_leaves
 from ckptreg._state.casts import same
 from ckptreg._state.shards import is_sharded, local
@@ -58,8 +59,7 @@ def laid_out_like(parameter: torch.Tensor, state: Any) -> Any:
 
 
 def _is_ordinary(value: Any) -> bool:
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return plain and value.layout == torch.strided and not value.is_quantized
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and is_dense(value)
 
 
 def on_gpus(moments: Mapping[Any, Any]) -> dict[torch.Tensor, dict[Any, Any]]:
